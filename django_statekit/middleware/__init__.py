@@ -1,0 +1,40 @@
+"""Wrappers around an invocation's attempts and its enqueueing, and the runner of one attempt."""
+
+from .call import Call, Middleware, Proceed
+from .circuits import CircuitStore, MemoryCircuitStore
+from .compose import chain, check_middleware
+from .enqueue import Placement, Route, Unique, placement
+from .errors import CircuitOpen, Crashed, DuplicateJob
+from .logs import Logging
+from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded
+from .runner import run_attempt
+from .wrappers import FailOn, Recover, Skip, ThrottleErrors, Timeout
+
+__all__ = [
+    "Call",
+    "CircuitOpen",
+    "CircuitStore",
+    "Crashed",
+    "DuplicateJob",
+    "FailOn",
+    "Failed",
+    "Logging",
+    "MemoryCircuitStore",
+    "Middleware",
+    "Outcome",
+    "Placement",
+    "Postponed",
+    "Proceed",
+    "Recover",
+    "Retrying",
+    "Route",
+    "Skip",
+    "Succeeded",
+    "ThrottleErrors",
+    "Timeout",
+    "Unique",
+    "chain",
+    "check_middleware",
+    "placement",
+    "run_attempt",
+]

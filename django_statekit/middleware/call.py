@@ -1,0 +1,50 @@
+"""What an invoked function and its middleware are given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from django_statekit.retry import Retry
+
+from .circuits import CircuitStore
+from .outcomes import Outcome
+
+
+@dataclass
+class Notes:
+    """What the layers of one attempt tell its runner. Copies of a call share them."""
+
+    permanent: Exception | None = None
+    may_have_happened: bool = False
+    observers: list[Callable[[Outcome], None]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One attempt at an invocation. Middleware passes on changes with `dataclasses.replace`."""
+
+    machine: str
+    name: str
+    instance: Any = field(repr=False)
+    context: Any = field(repr=False)
+    payload: Any = field(repr=False)
+    input: Any = field(default=None, repr=False)
+    attempt: int
+    key: str
+    deadline: datetime
+    result: Any = field(default=None, repr=False)
+    retry: Retry = field(repr=False)
+    started_at: datetime
+    clock: Callable[[], datetime] = field(repr=False)
+    is_cancelled: Callable[[], bool] = field(repr=False)
+    circuits: CircuitStore = field(repr=False)
+    _notes: Notes = field(default_factory=Notes, repr=False, compare=False)
+
+    def cancelled(self) -> bool:
+        """Whether the state that started this call has been left."""
+        return self.is_cancelled()
+
+
+Proceed = Callable[[Call], Any]
+Middleware = Callable[[Call, Proceed], Any]

@@ -1,0 +1,64 @@
+"""One log line per attempt."""
+
+import logging
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from .call import Call, Proceed
+from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded
+
+logger = logging.getLogger("django_statekit.middleware")
+
+
+@dataclass(frozen=True)
+class Logging:
+    """Log success as info, a failure that will be retried as a warning, a final one as an error.
+
+    An error's text may hold private data, so only its type is logged unless `tracebacks` is set.
+    """
+
+    logger: logging.Logger = logger
+    tracebacks: bool = False
+
+    def __call__(self, call: Call, proceed: Proceed) -> Any:
+        # Whether a failure is final is known only after the outer layers have had their say.
+        call._notes.observers.append(partial(self._log, call, call.clock()))
+        return proceed(call)
+
+    def _log(self, call: Call, began: datetime, outcome: Outcome) -> None:
+        duration = (call.clock() - began).total_seconds()
+        error = outcome.error if isinstance(outcome, Retrying | Failed) else None
+        error_type = None if error is None else type(error).__name__
+        match outcome:
+            case Succeeded():
+                level, ending = logging.INFO, "succeeded"
+            case Postponed(delay=delay):
+                level, ending = logging.INFO, f"postponed {delay.total_seconds():g}s, circuit open"
+            case Retrying(delay=delay):
+                level = logging.WARNING
+                ending = f"raised {error_type}, retrying in {delay.total_seconds():g}s"
+            case Failed(gave_up=gave_up):
+                why = "permanent" if gave_up is None else type(gave_up).__name__
+                level, ending = logging.ERROR, f"raised {error_type}, giving up: {why}"
+        self.logger.log(
+            level,
+            "%s %s: attempt %d of %d %s (%.3fs)",
+            call.machine,
+            call.name,
+            call.attempt,
+            call.retry.attempts,
+            ending,
+            duration,
+            exc_info=error if self.tracebacks else None,
+            extra={
+                "machine": call.machine,
+                "invocation": call.name,
+                "key": call.key,
+                "attempt": call.attempt,
+                "duration": duration,
+                "error_type": error_type,
+                "permanent": isinstance(outcome, Failed) and outcome.gave_up is None,
+            },
+        )

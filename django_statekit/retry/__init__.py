@@ -1,0 +1,34 @@
+"""One retry policy, for durable invocations and for calls in this process."""
+
+from .backoff import Backoff, Constant, Exponential, Linear
+from .durations import as_timedelta
+from .errors import (
+    Cancelled,
+    DeadlineExceeded,
+    GaveUp,
+    Permanent,
+    RetriesExhausted,
+    RetryAfter,
+    Throttled,
+)
+from .loop import Attempt
+from .policy import Retry
+from .throttle import Throttle
+
+__all__ = [
+    "Attempt",
+    "Backoff",
+    "Cancelled",
+    "Constant",
+    "DeadlineExceeded",
+    "Exponential",
+    "GaveUp",
+    "Linear",
+    "Permanent",
+    "RetriesExhausted",
+    "Retry",
+    "RetryAfter",
+    "Throttle",
+    "Throttled",
+    "as_timedelta",
+]

@@ -1,0 +1,139 @@
+"""The retry policy and its decision."""
+
+import functools
+import inspect
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar, cast
+
+from .backoff import Backoff, Exponential
+from .durations import LONGEST_DELAY, as_timedelta
+from .errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Errors,
+    GaveUp,
+    Permanent,
+    RetriesExhausted,
+    RetryAfter,
+    Throttled,
+    check_errors,
+    matches,
+)
+from .loop import AsyncLoop, Attempt, Loop
+from .throttle import Throttle
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DEFAULT_BACKOFF = Exponential(1, cap=60)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retry:
+    """When to try again. `attempts` counts every attempt, the first too."""
+
+    attempts: int = 3
+    backoff: Backoff = _DEFAULT_BACKOFF
+    deadline: timedelta | float | None = None
+    on: Errors = Exception
+    throttle: Throttle | None = None
+    cancel: threading.Event | None = None
+    name: str = "retry"
+
+    def __post_init__(self) -> None:
+        if type(self.attempts) is not int or self.attempts < 1:
+            raise ValueError(
+                f"Retry(attempts={self.attempts!r}) counts the first attempt too. "
+                "Give a whole number from 1 up."
+            )
+        if isinstance(self.backoff, type) or not callable(self.backoff):
+            raise TypeError(
+                f"Retry(backoff={self.backoff!r}) is not a backoff. "
+                "Give Constant(seconds), Linear(seconds), Exponential(seconds) or a function."
+            )
+        check_errors(self.on, "Retry(on=...)")
+        if self.deadline is not None:
+            object.__setattr__(self, "deadline", as_timedelta(self.deadline))
+
+    def decide(
+        self, error: Exception, attempt: int, elapsed: timedelta
+    ) -> timedelta | GaveUp | None:
+        """Judge a failed attempt, `elapsed` after the first one began.
+
+        Returns the wait before the next attempt; or why there is none, chained to `error`; or None
+        for an error that is never retried. Ask once per failure: a wait spends a throttle token.
+        """
+        if isinstance(error, Permanent):
+            return None
+        if not (isinstance(error, RetryAfter) or matches(self.on, error)):
+            return None
+        asked = error.delay if isinstance(error, RetryAfter) else self.backoff(attempt)
+        delay = min(as_timedelta(asked), LONGEST_DELAY)
+        kind: type[GaveUp]
+        if attempt >= self.attempts:
+            kind, why = RetriesExhausted, "no attempts are left"
+        elif self.cancel is not None and self.cancel.is_set():
+            kind, why = Cancelled, "the call was cancelled"
+        elif self.is_overdue(elapsed + delay):
+            kind, why = DeadlineExceeded, "the next would start after the deadline"
+        elif self.throttle is not None and not self.throttle.spend():
+            kind, why = Throttled, "too many calls are failing to allow a retry"
+        else:
+            return delay
+        # The type alone: an error's text may hold private data.
+        gave_up = kind(f"Attempt {attempt} raised {type(error).__name__}, and {why}.")
+        gave_up.__cause__ = error
+        return gave_up
+
+    def is_overdue(self, elapsed: timedelta) -> bool:
+        return self.deadline is not None and elapsed > as_timedelta(self.deadline)
+
+    def __iter__(self) -> Iterator[Attempt]:
+        return iter(Loop(self))
+
+    def __aiter__(self) -> AsyncIterator[Attempt]:
+        return AsyncLoop(self)
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `fn` until it succeeds, and return its value."""
+        for attempt in self:
+            with attempt:
+                value = fn(*args, **kwargs)
+        if inspect.iscoroutine(value):
+            value.close()
+            raise TypeError(f"{fn!r} is async, so call() cannot retry it. Await acall() instead.")
+        return value
+
+    async def acall(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Await `fn` until it succeeds, and return its value."""
+        async for attempt in self:
+            with attempt:
+                value = fn(*args, **kwargs)
+                if not inspect.isawaitable(value):
+                    break
+                return await value
+        raise TypeError(f"{fn!r} is not async, so acall() cannot await it. Use call() instead.")
+
+    def __call__(self, fn: Callable[P, T]) -> Callable[P, T]:
+        """Decorate a sync or async function."""
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise TypeError(
+                f"{fn!r} is a generator, which fails only after it has returned. "
+                "Use `for attempt in policy:` inside it."
+            )
+        if inspect.iscoroutinefunction(fn):
+
+            @functools.wraps(fn)
+            async def retried_async(*args: P.args, **kwargs: P.kwargs) -> Any:
+                return await self.acall(fn, *args, **kwargs)
+
+            return cast("Callable[P, T]", retried_async)
+
+        @functools.wraps(fn)
+        def retried(*args: P.args, **kwargs: P.kwargs) -> T:
+            return self.call(fn, *args, **kwargs)
+
+        return retried
