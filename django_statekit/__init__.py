@@ -1,0 +1,31 @@
+"""Statecharts on Django models. This module holds the names that need no Django."""
+
+from .charts.definition import SYSTEM, At, Event, Final, History, Invoke, Parallel, State, To
+from .charts.errors import ChartError, EventRefused, NeverSettles, Stranded, Unstorable
+from .charts.machine import Machine
+from .charts.snapshot import Result, Snapshot
+from .charts.step import Refuse, Step
+from .middleware import Call
+
+__all__ = [
+    "SYSTEM",
+    "At",
+    "Call",
+    "ChartError",
+    "Event",
+    "EventRefused",
+    "Final",
+    "History",
+    "Invoke",
+    "Machine",
+    "NeverSettles",
+    "Parallel",
+    "Refuse",
+    "Result",
+    "Snapshot",
+    "State",
+    "Step",
+    "Stranded",
+    "To",
+    "Unstorable",
+]

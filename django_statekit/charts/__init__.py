@@ -1,0 +1,1 @@
+"""Statecharts and the pure step. Nothing here imports Django or Celery."""

@@ -1,0 +1,308 @@
+"""Turns a chart as written into linked nodes, and refuses one that cannot run."""
+
+import inspect
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from itertools import combinations
+from typing import Any, NoReturn
+
+from django_statekit.middleware import Middleware, check_middleware
+from django_statekit.retry import Retry, as_timedelta
+
+from . import limits
+from .definition import At, BaseState, Final, History, Invoke, Parallel, State, To
+from .errors import ChartError, suggestion
+from .names import duration_name, function_name, humanize, name_problem, plain
+from .nodes import (
+    INTERNAL,
+    Chart,
+    Invocation,
+    Kind,
+    Node,
+    Timer,
+    Transition,
+    internal_event,
+    is_wildcard,
+    work_name,
+)
+
+
+def compile_chart(
+    name: str, root: State, middleware: Sequence[Middleware], imported: bool
+) -> Chart:
+    return _Compiler(name, middleware, imported).compile(root)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _folded(name: str) -> str:
+    """A name as MySQL's default collations compare it."""
+    letters = unicodedata.normalize("NFKD", name.rstrip().casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
+
+
+def _kind(definition: BaseState | History) -> Kind:
+    if isinstance(definition, History):
+        return "history"
+    if isinstance(definition, Final):
+        return "final"
+    if not getattr(definition, "states", None):
+        return "atomic"
+    return "parallel" if isinstance(definition, Parallel) else "compound"
+
+
+class _Compiler:
+    def __init__(self, name: str, middleware: Sequence[Middleware], imported: bool) -> None:
+        self.name = name
+        self.middleware = tuple(middleware)
+        self.imported = imported
+        self.nodes: dict[str, Node] = {}
+        self.timers: dict[str, Timer] = {}
+        self.invocations: dict[str, Invocation] = {}
+        self.internal_events: set[str] = set()
+        self.tolerated: list[str] = []
+
+    def compile(self, definition: State) -> Chart:
+        root = self.add_node("", definition, None, 0)
+        if not root.children:
+            self.object_to("it has no states.")
+        for node in self.nodes.values():
+            self.link(node)
+        for node in self.nodes.values():
+            self.check_links(node)
+        return Chart(self.name, root, self.nodes, self.timers, self.invocations, self.tolerated)
+
+    def fail(self, problem: str) -> NoReturn:
+        raise ChartError(f'Machine "{self.name}": {problem}')
+
+    def object_to(self, problem: str) -> None:
+        """Fail, unless the chart is imported: XState runs charts with such faults."""
+        if not self.imported:
+            self.fail(problem)
+        self.tolerated.append(problem)
+
+    def add_node(self, key: Any, definition: Any, parent: Node | None, depth: int) -> Node:
+        if depth > limits.CHART_DEPTH:
+            self.fail(f"states nest deeper than the limit of {limits.CHART_DEPTH}.")
+        if len(self.nodes) > limits.CHART_STATES:
+            self.fail(f"it has more states than the limit of {limits.CHART_STATES:,}.")
+        name = plain(key)
+        if parent and (problem := name_problem(name, reserved=".|")):
+            self.fail(f"the name of a state in {parent} {problem}")
+        path = f"{parent.path}.{name}" if parent and parent.path else name
+        if not isinstance(definition, State | Final | History):
+            self.fail(
+                f'state "{path}" is {definition!r}. Use State(), Parallel(), Final() or History().'
+            )
+        label = getattr(definition, "label", None)
+        if label is None:
+            label = getattr(key, "label", None) or humanize(name)
+        node = Node(name, path, parent, _kind(definition), len(self.nodes), definition, label)
+        self.nodes[path] = node
+        siblings: dict[str, str] = {}
+        for child_key, child_definition in self.mapping(node, "states").items():
+            child = self.add_node(child_key, child_definition, node, depth + 1)
+            (node.histories if child.kind == "history" else node.children)[child.key] = child
+            if (twin := siblings.setdefault(_folded(child.key), child.path)) != child.path:
+                self.object_to(
+                    f'states "{twin}" and "{child.path}" differ only by case, accents or trailing '
+                    "spaces, so some databases cannot tell them apart. Rename one."
+                )
+        if node.histories and not node.children:
+            self.fail(f"{node} holds only history states. Give it a state to remember.")
+        node.finals = tuple(child for child in node.children.values() if child.kind == "final")
+        node.last = len(self.nodes) - 1
+        return node
+
+    def mapping(self, node: Node, option: str) -> Mapping[Any, Any]:
+        value = getattr(node.definition, option, {})
+        if not isinstance(value, Mapping):
+            self.fail(f"`{option}` of {node} must be a dict, not {type(value).__name__}.")
+        return value
+
+    def link(self, node: Node) -> None:
+        definition = node.definition
+        if isinstance(definition, History):
+            if definition.default is not None:
+                node.initial = self.targets(node, definition.default, f"{node} defaults to")
+            return
+        node.entry = self.functions(node, "an entry action", definition.entry)
+        node.exit = self.functions(node, "an exit action", definition.exit)
+        tags = definition.tags
+        node.tags = frozenset([tags] if isinstance(tags, str) else tags)
+        if not isinstance(definition, State):
+            return
+        self.link_initial(node, definition)
+        for delay, transitions in self.mapping(node, "after").items():
+            self.add_timer(node, delay, transitions)
+        for invoke in _listed(definition.invoke):
+            self.add_invocation(node, invoke)
+        if node.children:
+            self.add_internal(node, node.done_event, "its on_done", definition.on_done)
+        elif definition.on_done:
+            self.object_to(f"{node} has on_done but no child states, so it never finishes.")
+        for key, transitions in self.mapping(node, "on").items():
+            event = plain(key)
+            if problem := name_problem(event):
+                self.fail(f"the name of an event in {node} {problem}")
+            own = self.transitions(node, event, f'"{event}"', transitions)
+            node.on[event] = node.on.get(event, ()) + own
+        node.wildcards = tuple(sorted(filter(is_wildcard, node.on), key=len, reverse=True))
+        node.always = self.transitions(node, "", "its always", definition.always)
+
+    def link_initial(self, node: Node, definition: State) -> None:
+        if node.kind != "compound":
+            if definition.initial is not None:
+                why = "enters all its children" if node.children else "has no child states"
+                self.object_to(f'{node} has initial="{definition.initial}", but it {why}.')
+        elif definition.initial is None:
+            self.fail(
+                f'{node} needs an initial state, such as initial="{next(iter(node.children))}".'
+            )
+        else:
+            path = str(plain(definition.initial)).removeprefix(".")
+            node.initial = (self.find(node, path, f"{node} starts in", ""),)
+
+    def check_links(self, node: Node) -> None:
+        for event in node.on:
+            if event.startswith(INTERNAL) and not (
+                is_wildcard(event) or event in self.internal_events
+            ):
+                self.fail(f'{node} handles "{event}", but the prefix "{INTERNAL}" is reserved.')
+        if node.kind == "history" and node.parent:
+            for default in node.initial or node.parent.initial:
+                if not node.parent.contains(default) or default in node.parent.histories.values():
+                    self.fail(f"{node} needs a default that is an ordinary state in its parent.")
+
+    def functions(self, node: Node, role: str, value: Any) -> tuple[Callable[..., Any], ...]:
+        functions = _listed(value)
+        for function in functions:
+            if not callable(function):
+                self.fail(f"{role} of {node} is {function!r}, which is not a function.")
+            called = function.func if isinstance(function, partial) else function
+            if any(map(inspect.iscoroutinefunction, (called, type(called).__call__))):
+                self.fail(
+                    f'{role} of {node}, "{function_name(function)}", is async, but a step cannot '
+                    "wait. Make it a plain function, or move the work to an Invoke."
+                )
+        return tuple(functions)
+
+    def find(self, base: Node, path: str, subject: str, prefix: str) -> Node:
+        start = f"{base.path}." if base.path else ""
+        if path and (found := self.nodes.get(start + path)):
+            return found
+        near = [prefix + p[len(start) :] for p, node in self.nodes.items() if base.contains(node)]
+        far = [f"#{p}" for p in self.nodes if f".{p}".endswith(f".{path}")]
+        hint = f' Did you mean "{far[0]}"?' if far and path else suggestion(prefix + path, near)
+        self.fail(f'{subject} "{prefix}{path}", which does not exist.{hint}')
+
+    def targets(self, source: Node, written: Any, subject: str) -> tuple[Node, ...]:
+        root = self.nodes[""]
+        found = []
+        for target in map(plain, _listed(written)):
+            if not isinstance(target, str):
+                self.fail(f"{subject} {target!r}, which is not the name of a state.")
+            if target == "#":
+                found.append(root)
+            elif target.startswith(("#", ".")):
+                base = root if target[0] == "#" else source
+                found.append(self.find(base, target[1:], subject, target[0]))
+            else:
+                found.append(self.find(source.parent or root, target, subject, ""))
+        # A history state may stand for anything in its parent.
+        areas = [node.parent if node.kind == "history" and node.parent else node for node in found]
+        for one, other in combinations(areas, 2):
+            if not one.can_coexist(other):
+                self.fail(f"{subject} both {one} and {other}, which are not in parallel regions.")
+        return tuple(found)
+
+    def transitions(self, node: Node, event: str, what: str, value: Any) -> tuple[Transition, ...]:
+        found: list[Transition] = []
+        for written in _listed(value):
+            to = To(written) if isinstance(written, str) else written
+            if not isinstance(to, To):
+                self.fail(f"{node} sends {what} to {to!r}. Use a state's name, To(), or a list.")
+            if found and found[-1].guard is None:
+                self.object_to(
+                    f"in {node}, branch {len(found) + 1} of {what} can never be taken, because the "
+                    "one before it has no guard. Put the unguarded branch last."
+                )
+            written_targets = () if to.target is None else to.target
+            targets = self.targets(node, written_targets, f"{node} sends {what} to")
+            if to.guard is not None:
+                self.functions(node, "a guard", [to.guard])
+            actions = self.functions(node, "an action", to.do)
+            reenter = node in targets if to.reenter is None else to.reenter
+            found.append(
+                Transition(node, event, targets, to.guard, actions, reenter, to.description)
+            )
+        return tuple(found)
+
+    def add_internal(self, node: Node, event: str, what: str, value: Any) -> None:
+        self.internal_events.add(event)
+        if transitions := self.transitions(node, event, what, value):
+            node.on[event] = transitions
+
+    def duration(self, node: Node, what: str, value: Any) -> timedelta:
+        try:
+            return as_timedelta(value)
+        except (TypeError, ValueError) as error:
+            self.fail(f"{what} of {node} cannot be used: {error}")
+
+    def add_timer(self, node: Node, delay: Any, transitions: Any) -> None:
+        if isinstance(delay, At):
+            sign = "-" if delay.shift < timedelta(0) else "+"
+            label = delay.field + (sign + duration_name(abs(delay.shift)) if delay.shift else "")
+        elif callable(delay):
+            self.functions(node, "a delay", delay)
+            first = next(iter(_listed(transitions)), None)
+            target = plain(first.target if isinstance(first, To) else first)
+            label = function_name(delay) or (f"delay to {target}" if target else "delay")
+        else:
+            delay = self.duration(node, "a key in `after`", delay)
+            label = duration_name(delay)
+        name = work_name(node.path, f"after {label}")
+        if name in self.timers:
+            self.fail(
+                f'{node} has two timers named "{label}", and pending timers are found by name. '
+                "Merge them, or use functions with different names."
+            )
+        timer = Timer(name, node, internal_event("after", node.path, label), delay, label)
+        self.timers[name] = timer
+        node.timers += (timer,)
+        self.add_internal(node, timer.event, f'its timer "{label}"', transitions)
+
+    def add_invocation(self, node: Node, invoke: Any) -> None:
+        if not isinstance(invoke, Invoke) or not callable(invoke.fn):
+            self.fail(f"`invoke` of {node} must be Invoke(function) or a list of them.")
+        label = invoke.name or function_name(invoke.fn) or "call"
+        name = work_name(node.path, label)
+        if problem := name_problem(label):
+            self.fail(f"the name of an invocation in {node} {problem}")
+        if name in self.invocations or name in self.timers:
+            self.fail(
+                f'{node} has two invocations named "{label}", and pending work is found by name. '
+                "Give one Invoke(name=...)."
+            )
+        if not isinstance(invoke.retry, Retry):
+            self.fail(f'`retry` of "{label}" in {node} must be a Retry, such as Retry(attempts=5).')
+        if not (invoke.compensate is None or callable(invoke.compensate)):
+            self.fail(f'`compensate` of "{label}" in {node} must be a function.')
+        timeout = self.duration(node, f'the timeout of "{label}"', invoke.timeout)
+        if not timeout:
+            self.fail(f'the timeout of "{label}" in {node} must be more than zero.')
+        middleware = (*self.middleware, *_listed(invoke.middleware))
+        try:
+            check_middleware(middleware)
+        except ValueError as error:
+            self.fail(f'the middleware of "{label}" in {node} cannot be used: {error}')
+        done, failed = (internal_event(kind, node.path, label) for kind in ("result", "error"))
+        invocation = Invocation(name, node, done, failed, invoke, timeout, middleware, label)
+        self.invocations[name] = invocation
+        node.invocations += (invocation,)
+        self.add_internal(node, done, f'the result of "{label}"', invoke.on_done)
+        self.add_internal(node, failed, f'the failure of "{label}"', invoke.on_error)

@@ -1,0 +1,294 @@
+"""Sets of active states, and the moves between them.
+
+This is the structural half of the SCXML algorithm. It runs no user code, so its answers are
+cached: a familiar event costs a few dict lookups.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from .definition import History
+from .nodes import Chart, Node, Transition
+
+Memory = Mapping[str, Sequence[str]]  # the paths that each history state remembers
+
+ALWAYS = ""
+_CACHE_SIZE = 2048
+_document_order = attrgetter("order")
+
+
+def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(cache) >= _CACHE_SIZE:
+        cache.clear()
+    cache[key] = value
+
+
+class Configurations:
+    """The configurations of one chart, each made once."""
+
+    def __init__(self, chart: Chart) -> None:
+        self.chart = chart
+        self._by_value: dict[str, Configuration] = {}
+        self.initial = self.complete([])
+
+    def of(self, nodes: Iterable[Node]) -> Configuration:
+        made = Configuration(self, nodes)
+        if known := self._by_value.get(made.value):
+            return known
+        if len(self._by_value) >= _CACHE_SIZE:
+            # Plans link configurations to each other, which would keep the evicted ones alive.
+            for evicted in list(self._by_value.values()):
+                evicted.plans.clear()
+        _keep(self._by_value, made.value, made)
+        return made
+
+    def complete(self, nodes: Iterable[Node]) -> Configuration:
+        """The configuration that holds these states, and the defaults for the rest."""
+        return self.of(entry_set(self.chart, None, nodes, {}))
+
+    def named(self, value: str) -> list[Node] | None:
+        """The states that a stored value names, or None if they cannot be active together."""
+        nodes = []
+        chosen: dict[Node, Node] = {}
+        for path in value.split("|"):
+            node = self.chart.nodes.get(path)
+            if node is None or node.kind == "history":
+                return None
+            nodes.append(node)
+            while parent := node.parent:
+                if parent.kind == "compound" and chosen.setdefault(parent, node) is not node:
+                    return None
+                node = parent
+        return nodes
+
+    def parse(self, value: str) -> Configuration | None:
+        """Read a stored value, completing one that predates a child state or a region."""
+        if known := self._by_value.get(value):
+            return known
+        nodes = self.named(value)
+        return None if nodes is None else self.complete(nodes)
+
+
+class Configuration:
+    def __init__(self, family: Configurations, nodes: Iterable[Node]) -> None:
+        self.family = family
+        self.nodes = tuple(sorted(nodes, key=_document_order))
+        self.paths = frozenset(node.path for node in self.nodes)
+        self.leaf_nodes = tuple(node for node in self.nodes if not node.children)
+        self.leaves = sorted(node.path for node in self.leaf_nodes if node.parent)
+        self.value = "|".join(self.leaves)
+        self.done = _is_finished(family.chart.root, frozenset(self.nodes))
+        self.has_always = not self.done and any(node.always for node in self.nodes)
+        self.timers = tuple(timer for node in self.nodes for timer in node.timers)
+        self.plans: dict[tuple[Transition, ...], Plan] = {}
+        self.choices: dict[str, tuple[tuple[Transition, ...], ...]] = {}
+
+    def inside(self, node: Node) -> tuple[Node, ...]:
+        """The active proper descendants of a state."""
+        start = bisect_right(self.nodes, node.order, key=_document_order)
+        return self.nodes[start : bisect_right(self.nodes, node.last, key=_document_order)]
+
+    def choices_for(self, event: str) -> tuple[tuple[Transition, ...], ...]:
+        """For each leaf, the transitions to try in turn: its own, then its ancestors'."""
+        if (known := self.choices.get(event)) is not None:
+            return known
+        chains: dict[tuple[Transition, ...], None] = {}
+        for leaf in () if self.done else self.leaf_nodes:
+            chain = tuple(
+                transition
+                for node in (leaf, *leaf.ancestors())
+                for transition in (node.always if event == ALWAYS else node.candidates(event))
+            )
+            if chain:
+                chains[chain] = None
+        _keep(self.choices, event, found := tuple(chains))
+        return found
+
+    def plan(self, selected: tuple[Transition, ...], memory: Memory) -> Plan:
+        if known := self.plans.get(selected):
+            return known
+        planner = _Planner(self, memory)
+        plan = planner.plan(selected)
+        if not planner.memory.was_read:
+            _keep(self.plans, selected, plan)
+        return plan
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One microstep, worked out ahead of running it."""
+
+    target: Configuration
+    exited: frozenset[str]
+    remembered: Memory
+    actions: tuple[Any, ...]  # exit actions, then the transitions'
+    entered: tuple[Node, ...]
+    entering: tuple[tuple[Node, tuple[str, ...]], ...]  # those with work, and their done events
+
+
+def entry_plan(target: Configuration, entered: Iterable[Node]) -> Plan:
+    return _plan(target, [], {}, (), entered)
+
+
+def _plan(
+    target: Configuration,
+    exited: Sequence[Node],
+    remembered: Memory,
+    actions: tuple[Any, ...],
+    entered: Iterable[Node],
+) -> Plan:
+    ordered = tuple(sorted(entered, key=_document_order))
+    active = set(target.nodes).difference(ordered)
+    entering = []
+    for node in ordered:
+        active.add(node)
+        finished = _finished_by(node, active) if node.kind == "final" else ()
+        if finished or node.entry or node.timers or node.invocations:
+            entering.append((node, finished))
+    exits = tuple(action for node in exited for action in node.exit)
+    paths = frozenset(node.path for node in exited)
+    return Plan(target, paths, remembered, exits + actions, ordered, tuple(entering))
+
+
+def _is_finished(node: Node, active: frozenset[Node] | set[Node]) -> bool:
+    if node.kind == "parallel":
+        # From the end: regions are entered in order, so an unfinished one is found at once.
+        return all(_is_finished(region, active) for region in reversed(node.children.values()))
+    if node.kind == "final":
+        return node in active
+    return any(final in active for final in node.finals)
+
+
+def _finished_by(final: Node, active: set[Node]) -> tuple[str, ...]:
+    """The done events that entering a final state raises, innermost first."""
+    events = []
+    for node in final.ancestors():
+        counts = node is final.parent or node.kind == "parallel"
+        if node.parent is None or not counts or not _is_finished(node, active):
+            break
+        events.append(node.done_event)
+    return tuple(events)
+
+
+def effective_targets(chart: Chart, targets: Iterable[Node], memory: Memory) -> list[Node]:
+    """The targets with each history state replaced by what it stands for."""
+    found: list[Node] = []
+    for target in targets:
+        if target.kind != "history" or not target.parent:
+            found.append(target)
+            continue
+        # States that have left the chart since they were remembered are forgotten.
+        known = (chart.nodes.get(path) for path in memory.get(target.path, ()))
+        stands_for: Iterable[Node] = (
+            [node for node in known if node and node.kind != "history"]
+            or target.initial
+            or target.parent.initial
+            or target.parent.children.values()
+        )
+        found += effective_targets(chart, stands_for, memory)
+    return found
+
+
+def entry_set(
+    chart: Chart, domain: Node | None, targets: Iterable[Node], memory: Memory
+) -> list[Node]:
+    """The states to enter below `domain`, or from the root, to reach the targets."""
+    chosen: dict[Node, Node] = {}
+
+    def choose(nodes: Iterable[Node]) -> None:
+        for node in effective_targets(chart, nodes, memory):
+            while node.parent:
+                chosen.setdefault(node.parent, node)
+                node = node.parent
+
+    choose(targets)
+    visited = [domain or chart.root]
+    for node in visited:
+        if node.kind == "parallel":
+            visited += node.children.values()
+        elif node.children:
+            if node not in chosen:
+                choose(node.initial)
+            visited.append(chosen[node])
+    return visited[1:] if domain else visited
+
+
+class _WatchedMemory(dict[str, Sequence[str]]):
+    """Notes whether a plan depends on it, and so holds only this once."""
+
+    was_read = False
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        self.was_read = True
+        return super().get(key, default)
+
+
+class _Planner:
+    def __init__(self, source: Configuration, memory: Memory) -> None:
+        self.source = source
+        self.chart = source.family.chart
+        self.memory = _WatchedMemory(memory)
+
+    def plan(self, selected: Sequence[Transition]) -> Plan:
+        if selected[0].event != ALWAYS:
+            # A state that handles an event hides it from its ancestors, in every region.
+            hidden = {node for transition in selected for node in transition.source.ancestors()}
+            selected = [transition for transition in selected if transition.source not in hidden]
+        domains = {transition: self.domain(transition) for transition in selected}
+        taken = self.without_conflicts({t: self.exit_set(t, domains[t]) for t in selected})
+        exited = sorted(set().union(*taken.values()), key=_document_order, reverse=True)
+        remembered = {
+            history.path: self.to_remember(node, history)
+            for node in exited
+            for history in node.histories.values()
+        }
+        self.memory.update(remembered)
+        entered = {
+            node
+            for transition in taken
+            if transition.targets
+            for node in entry_set(self.chart, domains[transition], transition.targets, self.memory)
+        }
+        target = self.source.family.of(set(self.source.nodes).difference(exited) | entered)
+        actions = tuple(action for transition in taken for action in transition.actions)
+        return _plan(target, exited, remembered, actions, entered)
+
+    def domain(self, transition: Transition) -> Node | None:
+        """The state inside which the transition happens; None if it leaves the root too."""
+        source = transition.source
+        targets = effective_targets(self.chart, transition.targets, self.memory)
+        if not transition.reenter and all(t is source or source.contains(t) for t in targets):
+            return source
+        for node in source.ancestors():
+            if all(map(node.contains, targets)):
+                return node
+        return None if transition.reenter else self.chart.root
+
+    def exit_set(self, transition: Transition, domain: Node | None) -> set[Node]:
+        if not transition.targets:
+            return set()
+        return set(self.source.inside(domain) if domain else self.source.nodes)
+
+    @staticmethod
+    def without_conflicts(exits: dict[Transition, set[Node]]) -> dict[Transition, set[Node]]:
+        """Of two that leave the same state, a descendant's wins, and otherwise the earlier."""
+        taken: dict[Transition, set[Node]] = {}
+        leaver: dict[Node, Transition] = {}
+        for transition, leaves in exits.items():
+            rivals = {leaver[node] for node in leaves if leaver.get(node) in taken}
+            if all(rival.source.contains(transition.source) for rival in rivals):
+                for rival in rivals:
+                    del taken[rival]
+                taken[transition] = leaves
+                leaver.update(dict.fromkeys(leaves, transition))
+        return taken
+
+    def to_remember(self, parent: Node, history: Node) -> list[str]:
+        deep = isinstance(history.definition, History) and history.definition.deep
+        inside = self.source.inside(parent)
+        return [n.path for n in inside if (not n.children if deep else n.parent is parent)]

@@ -1,0 +1,133 @@
+"""What a chart is written with. These are plain records; `compiler` checks and links them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from enum import Enum
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from django_statekit.middleware import Call, Middleware
+from django_statekit.retry import Retry
+
+if TYPE_CHECKING:
+    from .step import Step
+
+Action: TypeAlias = Callable[["Step"], object]
+Actions: TypeAlias = Action | Sequence[Action]
+Guard: TypeAlias = Callable[["Step"], object]
+Transitions: TypeAlias = "str | To | Sequence[str | To]"
+Delay: TypeAlias = "timedelta | float | At | Callable[[Step], timedelta | float | datetime | None]"
+
+DEFAULT_RETRY = Retry()
+DEFAULT_TIMEOUT = timedelta(minutes=5)
+
+
+class System(Enum):
+    SYSTEM = "system"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+SYSTEM = System.SYSTEM
+"""The actor that trusted code passes. It holds every permission."""
+
+
+@dataclass(frozen=True)
+class To:
+    """A transition. Several targets must lie in different regions of a parallel state."""
+
+    target: str | Sequence[str] | None = None
+    guard: Guard | None = None
+    do: Actions = ()
+    reenter: bool | None = None
+    description: str = ""
+
+
+@dataclass(frozen=True)
+class At:
+    """A deadline that follows a date or datetime field of the row."""
+
+    field: str
+    offset: timedelta | float = 0
+
+    def due(self, value: date | None) -> datetime | None:
+        if value is None:
+            return None
+        moment = value if isinstance(value, datetime) else datetime.combine(value, time.min)
+        # A naive time is local, and Django sets the process's zone to TIME_ZONE.
+        return moment.astimezone(UTC) + self.shift
+
+    @property
+    def shift(self) -> timedelta:
+        return self.offset if isinstance(self.offset, timedelta) else timedelta(seconds=self.offset)
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """Work that runs outside the lock while its state is active, and reports back as an event."""
+
+    fn: Callable[[Call], Any]
+    retry: Retry = DEFAULT_RETRY
+    timeout: timedelta | float = DEFAULT_TIMEOUT
+    on_done: Transitions = ()
+    on_error: Transitions = ()
+    compensate: Callable[[Call], Any] | None = None
+    middleware: Sequence[Middleware] = ()
+    queue: str | None = None
+    _: KW_ONLY
+    name: str | None = None
+    input: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """What an event needs beyond its name."""
+
+    payload: Any = None
+    permission: str | Callable[[Any, Any], object] | None = None
+    label: Any = None
+    public: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseState:
+    entry: Actions = ()
+    exit: Actions = ()
+    label: Any = None
+    tags: str | Sequence[str] = ()
+    description: str = ""
+    meta: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class State(BaseState):
+    """A simple state or, with `states`, one in which exactly one child is active."""
+
+    on: Mapping[Any, Transitions] = field(default_factory=dict)
+    after: Mapping[Any, Transitions] = field(default_factory=dict)
+    always: Transitions = ()
+    invoke: Invoke | Sequence[Invoke] = ()
+    initial: str | None = None
+    states: Mapping[Any, BaseState | History] = field(default_factory=dict)
+    on_done: Transitions = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallel(State):
+    """A state in which every child is active at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Final(BaseState):
+    """Entering it finishes its parent."""
+
+
+@dataclass(frozen=True)
+class History:
+    """A target that stands for wherever its parent was when last left."""
+
+    deep: bool = False
+    default: str | Sequence[str] | None = None

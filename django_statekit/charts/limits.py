@@ -1,0 +1,9 @@
+"""Bounds on charts and values, set well above real use. Past one, the refusal is quick."""
+
+CHART_DEPTH = 64
+CHART_STATES = 50_000
+NAME_LENGTH = 200
+VALUE_DEPTH = 64
+PAYLOAD_SIZE = 256 * 1024
+CONTEXT_SIZE = 1024 * 1024
+STEPS_PER_EVENT = 1000

@@ -1,0 +1,253 @@
+"""A compiled chart and the pure functions from one snapshot to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from django_statekit.middleware import Call, Middleware
+from django_statekit.retry import Retry, as_timedelta
+
+from . import refusals, storage
+from .compiler import compile_chart
+from .configuration import Configurations, entry_plan
+from .definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, SYSTEM, Event, Parallel, State
+from .errors import ChartError, EventRefused, Unstorable, suggestion
+from .macrostep import Macrostep, Rehearsal
+from .names import function_name, humanize, name_problem, plain
+from .nodes import INTERNAL, Listener, is_wildcard, wildcard_matches
+from .shapes import ANY_PAYLOAD, context_shape, payload_shape
+from .snapshot import Alarm, Result, Snapshot
+
+ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
+
+CREATED = f"{INTERNAL}create"
+
+
+class Machine:
+    """A statechart. It takes the options of `State` for its root, or of `Parallel` if told to."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        context: Any = None,
+        events: Mapping[Any, Event] | None = None,
+        middleware: Sequence[Middleware] = (),
+        parallel: bool = False,
+        imported: bool = False,
+        **root: Any,
+    ) -> None:
+        self.name: str = plain(name)
+        if problem := name_problem(self.name):
+            raise ChartError(f"The name of a machine {problem}")
+        for option in root.keys() - State.__dataclass_fields__.keys():
+            hint = suggestion(option, [*State.__dataclass_fields__, "context", "events"])
+            raise ChartError(f'Machine "{self.name}" has no option "{option}".{hint}')
+        definition = Parallel(**root) if parallel else State(**root)
+        self.chart = compile_chart(self.name, definition, middleware, imported)
+        self.configurations = Configurations(self.chart)
+        self.context_shape = context_shape(self.name, context)
+        keys = {k: None for node in self.chart.nodes.values() for k in node.on}
+        self.wildcards = [key for key in keys if is_wildcard(key)]
+        named = [key for key in keys if not (is_wildcard(key) or key.startswith(INTERNAL))]
+        self.events = self._declare(named, events or {})
+        self._payloads = {
+            event: payload_shape(self.name, event, declared.payload)
+            for event, declared in self.events.items()
+        }
+        self.listeners: dict[str, dict[str, Listener]] = {}
+
+    def __repr__(self) -> str:
+        return f'<Machine "{self.name}">'
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Machine:
+        return self
+
+    def _declare(self, named: list[str], declared: Mapping[Any, Event]) -> dict[str, Event]:
+        written = [
+            key for node in self.chart.nodes.values() for key in getattr(node.definition, "on", ())
+        ]
+        labels = {plain(key): key.label for key in (*written, *declared) if hasattr(key, "label")}
+        events = dict.fromkeys(named, Event())
+        for key, event in declared.items():
+            name = plain(key)
+            # A misspelt declaration would leave the real event without its permission.
+            if name not in events and (is_wildcard(name) or not self._is_caught(name)):
+                raise ChartError(
+                    f'Machine "{self.name}" declares the event "{name}", which no state handles.'
+                    + suggestion(str(name), named)
+                )
+            if not isinstance(event, Event):
+                raise ChartError(f'Machine "{self.name}": declare "{name}" with Event(...).')
+            events[name] = event
+        return {
+            name: event if event.label else replace(event, label=labels.get(name, humanize(name)))
+            for name, event in events.items()
+        }
+
+    def _is_caught(self, event: str) -> bool:
+        if name_problem(event) or event.startswith(INTERNAL):
+            return False
+        return any(wildcard_matches(wildcard, event) for wildcard in self.wildcards)
+
+    def known_event(self, event: str) -> str:
+        """The event's plain name, if the chart has it or a wildcard takes it."""
+        name: str = plain(event)
+        if (isinstance(name, str) and name in self.events) or self._is_caught(name):
+            return name
+        raise refusals.unknown_event(self.name, name, self.events)
+
+    def parse(self, event: str, payload: Any) -> tuple[Any, Any]:
+        """Validate a payload. Returns what guards and actions see, and its stored form."""
+        try:
+            return self._payloads.get(event, ANY_PAYLOAD).parse(payload)
+        except (ValidationError, Unstorable) as error:
+            # The cause would put the payload in a traceback.
+            raise refusals.invalid_payload(event, error) from None
+
+    def load_payload(self, event: str, stored: Any) -> Any:
+        return self._payloads.get(event, ANY_PAYLOAD).load(stored)
+
+    def label(self, value: str) -> str:
+        """A stored value for people to read. A state that the chart lacks shows as it is stored."""
+        configuration = self.configurations.parse(value)
+        if configuration is None:
+            return value
+        return ", ".join(str(node.label) for node in configuration.leaf_nodes)
+
+    def on_output(
+        self,
+        output: str,
+        *,
+        retry: Retry = DEFAULT_RETRY,
+        timeout: timedelta | float = DEFAULT_TIMEOUT,
+        queue: str | None = None,
+        name: str | None = None,
+    ) -> Callable[[ListenerT], ListenerT]:
+        """Register a function of one `Call` to hear what actions `emit`."""
+
+        def register(fn: ListenerT) -> ListenerT:
+            known = self.listeners.setdefault(plain(output), {})
+            stable = name or function_name(fn) or "listener"
+            if stable in known and known[stable].fn is not fn:
+                raise ChartError(
+                    f'Machine "{self.name}" has two listeners named "{stable}" for "{output}", and '
+                    "pending outputs are found by name. Give one on_output(..., name=...)."
+                )
+            known[stable] = Listener(stable, fn, retry, as_timedelta(timeout), queue)
+            return fn
+
+        return register
+
+    def start(self, *, instance: Any = None, now: datetime | None = None) -> Result:
+        initial = self.configurations.initial
+        blank = Snapshot(initial, self.context_shape.load(None), {}, {}, {})
+        step = Macrostep(self, blank, CREATED, None, None, instance, None, now)
+        step.follow(entry_plan(initial, initial.nodes))
+        step.settle()
+        return step.result()
+
+    def transition(
+        self,
+        snapshot: Snapshot,
+        event: str,
+        payload: Any = None,
+        *,
+        instance: Any = None,
+        actor: Any = None,
+        now: datetime | None = None,
+    ) -> Result:
+        """Apply an event, or raise `EventRefused`. Permissions are the driver's business."""
+        shape = self._payloads.get(event) if type(event) is str else None
+        if shape is ANY_PAYLOAD and payload is None:
+            return self.apply(snapshot, event, None, None, instance, actor, now)
+        event = self.known_event(event)
+        return self.apply(snapshot, event, *self.parse(event, payload), instance, actor, now)
+
+    def apply(
+        self,
+        snapshot: Snapshot,
+        event: str,
+        payload: Any,
+        stored: Any,
+        instance: Any,
+        actor: Any,
+        now: datetime | None,
+    ) -> Result:
+        """`transition`, for a driver that has already called `known_event` and `parse`."""
+        step = Macrostep(self, snapshot, event, payload, stored, instance, actor, now)
+        selected = step.select(event)
+        if not selected:
+            raise refusals.not_taken(self, snapshot, event, instance, step.refusal)
+        step.take(selected)
+        step.settle()
+        return step.result()
+
+    def refusal(
+        self,
+        snapshot: Snapshot,
+        event: str,
+        payload: Any = None,
+        *,
+        instance: Any = None,
+        actor: Any = None,
+        now: datetime | None = None,
+    ) -> EventRefused | None:
+        """Why `transition` would refuse, found without running an action.
+
+        With no payload given, a guard that reads the payload is taken to pass.
+        """
+        try:
+            event = self.known_event(event)
+            value, stored = (None, None) if payload is None else self.parse(event, payload)
+        except EventRefused as refused:
+            return refused
+        step = Rehearsal(self, snapshot, event, value, stored, instance, actor, now)
+        if step.might_select(event):
+            return None
+        return refusals.not_taken(self, snapshot, event, instance, step.refusal)
+
+    def fire(
+        self, snapshot: Snapshot, timer: str, *, instance: Any = None, now: datetime | None = None
+    ) -> Result:
+        """Apply a pending timer. It is used up even if no transition takes it."""
+        event = self.chart.timers[timer].event
+        step = Macrostep(self, snapshot, event, None, None, instance, SYSTEM, now)
+        step.set_alarm(timer, Alarm(snapshot.timers[timer].due, fired=True))
+        return step.run_internal()
+
+    def finish(
+        self,
+        snapshot: Snapshot,
+        invocation: str,
+        stored: Any,
+        *,
+        failed: bool = False,
+        instance: Any = None,
+        now: datetime | None = None,
+    ) -> Result:
+        """Apply an invocation's result or failure, given in its stored form.
+
+        A failure that no transition takes leaves the invocation pending, so it can be retried.
+        """
+        known = self.chart.invocations[invocation]
+        event = known.error_event if failed else known.done_event
+        step = Macrostep(
+            self, snapshot, event, ANY_PAYLOAD.load(stored), stored, instance, SYSTEM, now
+        )
+        step.forget({invocation})
+        result = step.run_internal()
+        return Result(snapshot, handled=False) if failed and not result.handled else result
+
+    def dump(self, snapshot: Snapshot) -> dict[str, Any]:
+        """A snapshot as JSON values."""
+        return {"value": snapshot.value, **storage.dump(self, snapshot)}
+
+    def load(self, stored: Mapping[str, Any]) -> Snapshot:
+        """Read what `dump` made, or raise `Stranded` if the chart has changed too much since."""
+        return storage.load(self, stored["value"], stored)

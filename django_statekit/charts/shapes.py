@@ -1,0 +1,159 @@
+"""Payloads and contexts of a declared type: validating, copying, storing and loading them."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from . import limits
+from .errors import ChartError, Unstorable
+from .values import decode, encode
+
+_IMMUTABLE = frozenset(
+    {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
+)
+
+
+def errors_by_field(error: ValidationError) -> dict[str, list[str]]:
+    """Messages by dotted field path. They leave out the values, which may be private."""
+    errors: dict[str, list[str]] = {}
+    for detail in error.errors(include_input=False, include_url=False, include_context=False):
+        errors.setdefault(".".join(map(str, detail["loc"])), []).append(detail["msg"])
+    return errors
+
+
+def describe(errors: dict[str, list[str]]) -> str:
+    shown = [f"{name}: {found[0]}" if name else found[0] for name, found in errors.items()]
+    return "; ".join(shown[:10])
+
+
+class Shape:
+    """Any storable value."""
+
+    def __init__(self, what: str, limit: int) -> None:
+        self.what = what
+        self.limit = limit
+
+    def parse(self, raw: Any) -> tuple[Any, Any]:
+        """The value as it will be read back, and its stored form."""
+        stored = self.store(raw)
+        return self.load(stored), stored
+
+    def store(self, value: Any) -> Any:
+        return encode(value, self.what, self.limit)
+
+    def load(self, stored: Any) -> Any:
+        return decode(stored)
+
+    def check(self, stored: Any) -> None:
+        """Raise unless `load` will take this."""
+
+    def copy(self, value: Any) -> Any:
+        return copy.deepcopy(value)
+
+
+class TypedShape(Shape):
+    """A value of a type that pydantic can validate."""
+
+    def __init__(self, what: str, limit: int, declared: Any) -> None:
+        super().__init__(what, limit)
+        self.adapter: TypeAdapter[Any] = TypeAdapter(declared)
+        self.is_record = dataclasses.is_dataclass(declared) or (
+            isinstance(declared, type) and issubclass(declared, BaseModel)
+        )
+        self._copies_by_dict = dataclasses.is_dataclass(declared) and "__slots__" not in vars(
+            declared
+        )
+
+    def parse(self, raw: Any) -> tuple[Any, Any]:
+        if isinstance(raw, Mapping | list | str):
+            # Refuses huge input before the work of validating it.
+            encode(raw, self.what, self.limit, lambda unknown: None)
+        value = self.adapter.validate_python({} if raw is None and self.is_record else raw)
+        stored = self.store(value)
+        # pydantic trusts an instance that it is handed, whatever its fields hold.
+        return (self.load(stored) if value is raw else value), stored
+
+    def store(self, value: Any) -> Any:
+        try:
+            plain = self.adapter.dump_python(value, by_alias=False, round_trip=True, warnings=False)
+            return encode(plain, self.what, self.limit, to_jsonable_python)
+        except PydanticSerializationError as error:
+            raise Unstorable(f"{self.what} cannot be stored: {error}") from error
+
+    def load(self, stored: Any) -> Any:
+        plain = {} if stored is None and self.is_record else decode(stored)
+        return self.adapter.validate_python(plain, strict=False, by_alias=False, by_name=True)
+
+    def check(self, stored: Any) -> None:
+        self.load(stored)
+
+    def copy(self, value: Any) -> Any:
+        if not self._copies_by_dict:
+            return copy.deepcopy(value)
+        twin = object.__new__(type(value))
+        twin.__dict__.update(_copy_dict(value.__dict__))
+        return twin
+
+
+class DefaultsShape(Shape):
+    """A dict whose missing keys take their defaults, so that a chart can add some later."""
+
+    def __init__(self, what: str, limit: int, defaults: Mapping[Any, Any]) -> None:
+        super().__init__(what, limit)
+        self.defaults = self.store(defaults)
+
+    def load(self, stored: Any) -> Any:
+        return {**decode(self.defaults), **decode(stored or {})}
+
+    def check(self, stored: Any) -> None:
+        if not isinstance(decode(stored), dict):
+            raise Unstorable(f"{self.what} must be a dict.")
+
+    def copy(self, value: Any) -> Any:
+        return _copy_dict(value)
+
+
+def _copy_dict(values: dict[Any, Any]) -> dict[Any, Any]:
+    for value in values.values():
+        if type(value) not in _IMMUTABLE:
+            return copy.deepcopy(values)
+    return values.copy()
+
+
+ANY_PAYLOAD = Shape("The payload", limits.PAYLOAD_SIZE)
+
+
+def payload_shape(machine: str, event: str, declared: Any) -> Shape:
+    if declared is None:
+        return ANY_PAYLOAD
+    try:
+        return TypedShape(ANY_PAYLOAD.what, ANY_PAYLOAD.limit, declared)
+    except PydanticUserError as error:
+        raise ChartError(
+            f'Machine "{machine}": the payload type of "{event}" cannot be used: {error}'
+        ) from error
+
+
+def context_shape(machine: str, declared: Any) -> Shape:
+    what = f'The context of machine "{machine}"'
+    try:
+        if declared is None or isinstance(declared, Mapping):
+            return DefaultsShape(what, limits.CONTEXT_SIZE, declared or {})
+        if isinstance(declared, type):
+            shape = TypedShape(what, limits.CONTEXT_SIZE, declared)
+            if shape.is_record:
+                shape.store(shape.load(None))
+                return shape
+    except ValidationError as error:
+        problems = describe(errors_by_field(error))
+        raise ChartError(f"{what} needs a default for every field ({problems}).") from error
+    except (PydanticUserError, Unstorable) as error:
+        raise ChartError(f"{what} cannot be used: {error}") from error
+    raise ChartError(f"{what} must be a dataclass, a pydantic model class or a dict of defaults.")

@@ -1,0 +1,140 @@
+"""Where a machine is, and what one step asks its driver to do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from .configuration import Configuration, Memory
+from .errors import suggestion
+from .names import plain
+from .nodes import Chart, Node
+
+
+class Alarm(NamedTuple):
+    """A timer in this visit to its state. `due` is None while it is switched off."""
+
+    due: datetime | None
+    fired: bool = False
+
+    @property
+    def pending(self) -> datetime | None:
+        return None if self.fired else self.due
+
+
+class Request(NamedTuple):
+    """What an invocation was started with. `payload` and `input` are in their stored form."""
+
+    event: str
+    payload: Any
+    input: Any
+
+
+class Output(NamedTuple):
+    name: str
+    payload: Any
+
+
+class Message(NamedTuple):
+    row: Any
+    event: str
+    payload: Any
+    field: str | None
+
+
+class Snapshot:
+    """Steps never change a snapshot, and neither should you.
+
+    Two are equal if their states, context and history memory are, whatever their timers' times.
+    """
+
+    __slots__ = ("configuration", "context", "history", "invocations", "timers")
+
+    def __init__(
+        self,
+        configuration: Configuration,
+        context: Any,
+        history: Memory,
+        timers: Mapping[str, Alarm],
+        invocations: Mapping[str, Request],
+    ) -> None:
+        self.configuration = configuration
+        self.context = context
+        self.history = history
+        self.timers = timers
+        self.invocations = invocations
+
+    @property
+    def value(self) -> str:
+        return self.configuration.value
+
+    @property
+    def leaves(self) -> list[str]:
+        return self.configuration.leaves.copy()
+
+    @property
+    def done(self) -> bool:
+        return self.configuration.done
+
+    @property
+    def tags(self) -> frozenset[str]:
+        return frozenset(tag for node in self.configuration.nodes for tag in node.tags)
+
+    def matches(self, path: str) -> bool:
+        return is_active(self.configuration, path)
+
+    def pending_timers(self) -> list[tuple[datetime, str]]:
+        """The due time and name of each timer that has yet to fire, soonest first."""
+        pending = [(due, name) for name, alarm in self.timers.items() if (due := alarm.pending)]
+        return sorted(pending)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Snapshot):
+            return NotImplemented
+        return (self.value, self.context, self.history) == (
+            other.value,
+            other.context,
+            other.history,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
+        # The chart is shared, not copied.
+        parts = deepcopy((self.context, self.history, self.timers, self.invocations), memo)
+        return Snapshot(self.configuration, *parts)
+
+    def __repr__(self) -> str:
+        return f"<Snapshot {self.value}>"
+
+
+def is_active(configuration: Configuration, path: str) -> bool:
+    return (
+        path in configuration.paths
+        or known_path(configuration.family.chart, path) in configuration.paths
+    )
+
+
+def known_path(chart: Chart, path: str) -> str:
+    """A state's path from the root. A misspelt one is an error, not a state that is inactive."""
+    name = str(plain(path)).removeprefix("#")
+    if name not in chart.nodes or chart.nodes[name].kind == "history":
+        raise ValueError(
+            f'Machine "{chart.name}" has no state "{name}".{suggestion(name, chart.nodes)}'
+        )
+    return name
+
+
+@dataclass(slots=True)
+class Result:
+    """The new snapshot, and the work to stop and then start. Timers and invocations go by name."""
+
+    snapshot: Snapshot
+    stopped: Sequence[str] = ()
+    timers: Sequence[tuple[str, datetime]] = ()
+    invocations: Sequence[tuple[str, Request]] = ()
+    outputs: Sequence[Output] = ()
+    messages: Sequence[Message] = ()
+    entered: Sequence[Node] = ()
+    handled: bool = True
