@@ -1,5 +1,6 @@
 """Statecharts on Django models. This module holds the names that need no Django."""
 
+from .charts.clock import VirtualClock
 from .charts.definition import SYSTEM, At, Event, Final, History, Invoke, Parallel, State, To
 from .charts.errors import ChartError, EventRefused, NeverSettles, Stranded, Unstorable
 from .charts.machine import Machine
@@ -28,4 +29,5 @@ __all__ = [
     "Stranded",
     "To",
     "Unstorable",
+    "VirtualClock",
 ]
