@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from itertools import combinations
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from django_statekit.middleware import Middleware, check_middleware
@@ -18,6 +18,7 @@ from .names import duration_name, function_name, humanize, name_problem, plain
 from .nodes import (
     INTERNAL,
     Chart,
+    Finding,
     Invocation,
     Kind,
     Node,
@@ -35,8 +36,29 @@ def compile_chart(
     return _Compiler(name, middleware, imported).compile(root)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def size_problem(depth: int, states: int) -> str | None:
+    if depth > limits.CHART_DEPTH:
+        return f"states nest deeper than the limit of {limits.CHART_DEPTH}."
+    if states > limits.CHART_STATES:
+        return f"it has more states than the limit of {limits.CHART_STATES:,}."
+    return None
+
+
+def timer_label(delay: Any) -> str:
+    """Empty for a lambda."""
+    if isinstance(delay, At):
+        sign = "-" if delay.shift < timedelta(0) else "+"
+        return delay.field + (sign + duration_name(abs(delay.shift)) if delay.shift else "")
+    return function_name(delay) if callable(delay) else duration_name(delay)
+
+
+def is_async(function: Any) -> bool:
+    called = function.func if isinstance(function, partial) else function
+    return any(map(inspect.iscoroutinefunction, (called, type(called).__call__)))
 
 
 def _folded(name: str) -> str:
@@ -64,12 +86,12 @@ class _Compiler:
         self.timers: dict[str, Timer] = {}
         self.invocations: dict[str, Invocation] = {}
         self.internal_events: set[str] = set()
-        self.tolerated: list[str] = []
+        self.tolerated: list[Finding] = []
 
     def compile(self, definition: State) -> Chart:
         root = self.add_node("", definition, None, 0)
         if not root.children:
-            self.object_to("it has no states.")
+            self.object_to("no_states", root, "it has no states.")
         for node in self.nodes.values():
             self.link(node)
         for node in self.nodes.values():
@@ -79,17 +101,15 @@ class _Compiler:
     def fail(self, problem: str) -> NoReturn:
         raise ChartError(f'Machine "{self.name}": {problem}')
 
-    def object_to(self, problem: str) -> None:
+    def object_to(self, code: str, node: Node, problem: str) -> None:
         """Fail, unless the chart is imported: XState runs charts with such faults."""
         if not self.imported:
             self.fail(problem)
-        self.tolerated.append(problem)
+        self.tolerated.append(Finding(code, problem, node.path))
 
     def add_node(self, key: Any, definition: Any, parent: Node | None, depth: int) -> Node:
-        if depth > limits.CHART_DEPTH:
-            self.fail(f"states nest deeper than the limit of {limits.CHART_DEPTH}.")
-        if len(self.nodes) > limits.CHART_STATES:
-            self.fail(f"it has more states than the limit of {limits.CHART_STATES:,}.")
+        if problem := size_problem(depth, len(self.nodes)):
+            self.fail(problem)
         name = plain(key)
         if parent and (problem := name_problem(name, reserved=".|")):
             self.fail(f"the name of a state in {parent} {problem}")
@@ -109,8 +129,10 @@ class _Compiler:
             (node.histories if child.kind == "history" else node.children)[child.key] = child
             if (twin := siblings.setdefault(_folded(child.key), child.path)) != child.path:
                 self.object_to(
+                    "name_collision",
+                    child,
                     f'states "{twin}" and "{child.path}" differ only by case, accents or trailing '
-                    "spaces, so some databases cannot tell them apart. Rename one."
+                    "spaces, so some databases cannot tell them apart. Rename one.",
                 )
         if node.histories and not node.children:
             self.fail(f"{node} holds only history states. Give it a state to remember.")
@@ -137,14 +159,17 @@ class _Compiler:
         if not isinstance(definition, State):
             return
         self.link_initial(node, definition)
-        for delay, transitions in self.mapping(node, "after").items():
-            self.add_timer(node, delay, transitions)
-        for invoke in _listed(definition.invoke):
-            self.add_invocation(node, invoke)
+        after = self.mapping(node, "after")
+        node.timers = tuple(self.add_timer(node, delay, after[delay]) for delay in after)
+        node.invocations = tuple(self.add_invocation(node, i) for i in listed(definition.invoke))
         if node.children:
             self.add_internal(node, node.done_event, "its on_done", definition.on_done)
         elif definition.on_done:
-            self.object_to(f"{node} has on_done but no child states, so it never finishes.")
+            self.object_to(
+                "unused_transition",
+                node,
+                f"{node} has on_done but no child states, so it never finishes.",
+            )
         for key, transitions in self.mapping(node, "on").items():
             event = plain(key)
             if problem := name_problem(event):
@@ -158,7 +183,11 @@ class _Compiler:
         if node.kind != "compound":
             if definition.initial is not None:
                 why = "enters all its children" if node.children else "has no child states"
-                self.object_to(f'{node} has initial="{definition.initial}", but it {why}.')
+                self.object_to(
+                    "unused_initial",
+                    node,
+                    f'{node} has initial="{definition.initial}", but it {why}.',
+                )
         elif definition.initial is None:
             self.fail(
                 f'{node} needs an initial state, such as initial="{next(iter(node.children))}".'
@@ -179,12 +208,11 @@ class _Compiler:
                     self.fail(f"{node} needs a default that is an ordinary state in its parent.")
 
     def functions(self, node: Node, role: str, value: Any) -> tuple[Callable[..., Any], ...]:
-        functions = _listed(value)
+        functions = listed(value)
         for function in functions:
             if not callable(function):
                 self.fail(f"{role} of {node} is {function!r}, which is not a function.")
-            called = function.func if isinstance(function, partial) else function
-            if any(map(inspect.iscoroutinefunction, (called, type(called).__call__))):
+            if is_async(function):
                 self.fail(
                     f'{role} of {node}, "{function_name(function)}", is async, but a step cannot '
                     "wait. Make it a plain function, or move the work to an Invoke."
@@ -203,7 +231,7 @@ class _Compiler:
     def targets(self, source: Node, written: Any, subject: str) -> tuple[Node, ...]:
         root = self.nodes[""]
         found = []
-        for target in map(plain, _listed(written)):
+        for target in map(plain, listed(written)):
             if not isinstance(target, str):
                 self.fail(f"{subject} {target!r}, which is not the name of a state.")
             if target == "#":
@@ -215,21 +243,24 @@ class _Compiler:
                 found.append(self.find(source.parent or root, target, subject, ""))
         # A history state may stand for anything in its parent.
         areas = [node.parent if node.kind == "history" and node.parent else node for node in found]
-        for one, other in combinations(areas, 2):
+        # In document order, two states conflict only if two neighbours do.
+        for one, other in pairwise(sorted(areas, key=lambda node: node.order)):
             if not one.can_coexist(other):
                 self.fail(f"{subject} both {one} and {other}, which are not in parallel regions.")
         return tuple(found)
 
     def transitions(self, node: Node, event: str, what: str, value: Any) -> tuple[Transition, ...]:
         found: list[Transition] = []
-        for written in _listed(value):
+        for written in listed(value):
             to = To(written) if isinstance(written, str) else written
             if not isinstance(to, To):
                 self.fail(f"{node} sends {what} to {to!r}. Use a state's name, To(), or a list.")
             if found and found[-1].guard is None:
                 self.object_to(
+                    "shadowed_branch",
+                    node,
                     f"in {node}, branch {len(found) + 1} of {what} can never be taken, because the "
-                    "one before it has no guard. Put the unguarded branch last."
+                    "one before it has no guard. Put the unguarded branch last.",
                 )
             written_targets = () if to.target is None else to.target
             targets = self.targets(node, written_targets, f"{node} sends {what} to")
@@ -237,8 +268,9 @@ class _Compiler:
                 self.functions(node, "a guard", [to.guard])
             actions = self.functions(node, "an action", to.do)
             reenter = node in targets if to.reenter is None else to.reenter
+            chosen = bool(to.reenter) and not self.imported
             found.append(
-                Transition(node, event, targets, to.guard, actions, reenter, to.description)
+                Transition(node, event, targets, to.guard, actions, reenter, to.description, chosen)
             )
         return tuple(found)
 
@@ -253,18 +285,15 @@ class _Compiler:
         except (TypeError, ValueError) as error:
             self.fail(f"{what} of {node} cannot be used: {error}")
 
-    def add_timer(self, node: Node, delay: Any, transitions: Any) -> None:
-        if isinstance(delay, At):
-            sign = "-" if delay.shift < timedelta(0) else "+"
-            label = delay.field + (sign + duration_name(abs(delay.shift)) if delay.shift else "")
-        elif callable(delay):
+    def add_timer(self, node: Node, delay: Any, transitions: Any) -> Timer:
+        if callable(delay):
             self.functions(node, "a delay", delay)
-            first = next(iter(_listed(transitions)), None)
-            target = plain(first.target if isinstance(first, To) else first)
-            label = function_name(delay) or (f"delay to {target}" if target else "delay")
-        else:
+        elif not isinstance(delay, At):
             delay = self.duration(node, "a key in `after`", delay)
-            label = duration_name(delay)
+        if not (label := timer_label(delay)):
+            first = next(iter(listed(transitions)), None)
+            target = plain(first.target if isinstance(first, To) else first)
+            label = f"delay to {target}" if target else "delay"
         name = work_name(node.path, f"after {label}")
         if name in self.timers:
             self.fail(
@@ -273,10 +302,10 @@ class _Compiler:
             )
         timer = Timer(name, node, internal_event("after", node.path, label), delay, label)
         self.timers[name] = timer
-        node.timers += (timer,)
         self.add_internal(node, timer.event, f'its timer "{label}"', transitions)
+        return timer
 
-    def add_invocation(self, node: Node, invoke: Any) -> None:
+    def add_invocation(self, node: Node, invoke: Any) -> Invocation:
         if not isinstance(invoke, Invoke) or not callable(invoke.fn):
             self.fail(f"`invoke` of {node} must be Invoke(function) or a list of them.")
         label = invoke.name or function_name(invoke.fn) or "call"
@@ -295,7 +324,7 @@ class _Compiler:
         timeout = self.duration(node, f'the timeout of "{label}"', invoke.timeout)
         if not timeout:
             self.fail(f'the timeout of "{label}" in {node} must be more than zero.')
-        middleware = (*self.middleware, *_listed(invoke.middleware))
+        middleware = (*self.middleware, *listed(invoke.middleware))
         try:
             check_middleware(middleware)
         except ValueError as error:
@@ -303,6 +332,6 @@ class _Compiler:
         done, failed = (internal_event(kind, node.path, label) for kind in ("result", "error"))
         invocation = Invocation(name, node, done, failed, invoke, timeout, middleware, label)
         self.invocations[name] = invocation
-        node.invocations += (invocation,)
         self.add_internal(node, done, f'the result of "{label}"', invoke.on_done)
         self.add_internal(node, failed, f'the failure of "{label}"', invoke.on_error)
+        return invocation

@@ -80,6 +80,7 @@ class Invoke:
     _: KW_ONLY
     name: str | None = None
     input: Any = None
+    source: str | None = None  # the `src` that an XState config knows it by
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
@@ -15,13 +15,26 @@ from django_statekit.retry import Retry, as_timedelta
 from . import refusals, storage
 from .compiler import compile_chart
 from .configuration import Configurations, entry_plan
-from .definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, SYSTEM, Event, Parallel, State
+from .definition import (
+    DEFAULT_RETRY,
+    DEFAULT_TIMEOUT,
+    SYSTEM,
+    Delay,
+    Event,
+    Invoke,
+    Parallel,
+    State,
+)
 from .errors import ChartError, EventRefused, Unstorable, suggestion
 from .macrostep import Macrostep, Rehearsal
 from .names import function_name, humanize, name_problem, plain
 from .nodes import INTERNAL, Listener, is_wildcard, wildcard_matches
 from .shapes import ANY_PAYLOAD, context_shape, payload_shape
 from .snapshot import Alarm, Result, Snapshot
+from .table import Row, table_states
+from .xstate.implementations import Kinds
+from .xstate.reader import Reader
+from .xstate.source import Source, load
 
 ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 
@@ -51,6 +64,7 @@ class Machine:
         definition = Parallel(**root) if parallel else State(**root)
         self.chart = compile_chart(self.name, definition, middleware, imported)
         self.configurations = Configurations(self.chart)
+        self.declared_context = context
         self.context_shape = context_shape(self.name, context)
         keys = {k: None for node in self.chart.nodes.values() for k in node.on}
         self.wildcards = [key for key in keys if is_wildcard(key)]
@@ -61,6 +75,42 @@ class Machine:
             for event, declared in self.events.items()
         }
         self.listeners: dict[str, dict[str, Listener]] = {}
+
+    @classmethod
+    def from_xstate(
+        cls,
+        config: Source,
+        actions: Mapping[str, Callable[..., object]] | None = None,
+        guards: Mapping[str, Callable[..., object]] | None = None,
+        services: Mapping[str, Callable[[Call], Any] | Invoke] | None = None,
+        delays: Mapping[str, Delay] | None = None,
+        *,
+        strict: bool = True,
+        version: int | None = None,
+        name: str | None = None,
+        context: Any = None,
+        events: Mapping[Any, Event] | None = None,
+        middleware: Sequence[Middleware] = (),
+    ) -> Machine:
+        """Read an XState 4 or 5 config: a dict, JSON text or the path of a file."""
+        kinds = {"actions": actions, "guards": guards, "services": services, "delays": delays}
+        given: Kinds = {kind: {} if found is None else found for kind, found in kinds.items()}
+        reader = Reader(load(config), name, given, strict, version)
+        machine = cls(
+            reader.outline.name,
+            context=reader.context() if context is None else context,
+            events=events,
+            middleware=middleware,
+            imported=True,
+            **reader.root_options(),
+        )
+        machine.chart.tolerated += reader.tolerated
+        return machine
+
+    @classmethod
+    def from_table(cls, name: str, initial: str, rows: Iterable[Row], **options: Any) -> Machine:
+        """A flat machine from (event, sources, target) rows. `options` are those of `Machine`."""
+        return cls(name, initial=initial, states=table_states(name, initial, rows), **options)
 
     def __repr__(self) -> str:
         return f'<Machine "{self.name}">'

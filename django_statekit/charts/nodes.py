@@ -79,6 +79,10 @@ class Node:
             return False
         return next(up for up in self.ancestors() if up.contains(other)).kind == "parallel"
 
+    def transitions(self) -> Iterator[Transition]:
+        for branches in (*self.on.values(), self.always):
+            yield from branches
+
     def candidates(self, event: str) -> tuple[Transition, ...]:
         """This state's transitions for an event, in the order in which they are tried."""
         found = self.on.get(event, ())
@@ -105,6 +109,7 @@ class Transition:
     actions: tuple[Action, ...]
     reenter: bool
     description: str
+    reenters_by_choice: bool = False  # written with `reenter=True`, not given it by default
 
 
 @dataclass(eq=False, slots=True)
@@ -137,6 +142,18 @@ class Listener:
     queue: str | None
 
 
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something in a chart that runs, but probably not as meant."""
+
+    code: str
+    message: str
+    state: str  # its path
+
+    def __str__(self) -> str:
+        return self.message
+
+
 @dataclass(eq=False, slots=True)
 class Chart:
     name: str
@@ -144,4 +161,4 @@ class Chart:
     nodes: dict[str, Node]  # by path, in document order; the root's path is empty
     timers: dict[str, Timer]
     invocations: dict[str, Invocation]
-    tolerated: list[str]  # faults that an imported chart can run with
+    tolerated: list[Finding]  # faults that an imported chart can run with
