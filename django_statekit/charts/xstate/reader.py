@@ -216,7 +216,7 @@ class Reader:
     def _either(self, spec: Spec, config: Mapping[str, Any], new: str, old: str) -> Any:
         if config.get(new) and config.get(old):
             self.fail(f'{spec} has both "{new}" and its older name "{old}". Keep one.')
-        return config[new] if config.get(new) or config.get(old) is None else config[old]
+        return config.get(new) if config.get(new) or config.get(old) is None else config[old]
 
     def _initial(self, spec: Spec) -> str | None:
         initial = spec.config.get("initial")
