@@ -25,16 +25,22 @@ from .definition import (
     Parallel,
     State,
 )
+from .diagrams.captions import active_paths
+from .diagrams.dot import Dot
+from .diagrams.mermaid import to_mermaid
+from .diagrams.svg import to_svg
 from .errors import ChartError, EventRefused, Unstorable, suggestion
+from .lint import lint
 from .macrostep import Macrostep, Rehearsal
 from .names import function_name, humanize, name_problem, plain
-from .nodes import INTERNAL, Listener, is_wildcard, wildcard_matches
+from .nodes import INTERNAL, Finding, Listener, is_wildcard, wildcard_matches
 from .shapes import ANY_PAYLOAD, context_shape, payload_shape
 from .snapshot import Alarm, Result, Snapshot
 from .table import Row, table_states
 from .xstate.implementations import Kinds
 from .xstate.reader import Reader
 from .xstate.source import Source, load
+from .xstate.writer import Writer
 
 ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 
@@ -111,6 +117,34 @@ class Machine:
     def from_table(cls, name: str, initial: str, rows: Iterable[Row], **options: Any) -> Machine:
         """A flat machine from (event, sources, target) rows. `options` are those of `Machine`."""
         return cls(name, initial=initial, states=table_states(name, initial, rows), **options)
+
+    def to_xstate(self) -> dict[str, Any]:
+        """An XState 5 config, made of JSON values. Functions appear by name."""
+        return Writer(self.chart, self.context_shape.load(None)).config
+
+    def xstate_options(self) -> dict[str, Any]:
+        """What JSON cannot hold, as the keyword arguments that read `to_xstate()` back."""
+        implementations = Writer(self.chart, None).implementations()
+        return {**implementations, "context": self.declared_context, "events": self.events}
+
+    def lint(self) -> list[Finding]:
+        """What the chart can run with, but probably does not mean."""
+        return lint(self.chart)
+
+    def to_mermaid(self, active: str | Snapshot | None = None) -> str:
+        return to_mermaid(self.chart, active_paths(active))
+
+    def to_dot(
+        self, active: str | Snapshot | None = None, notes: Mapping[str, str] | None = None
+    ) -> str:
+        """`notes` adds a line of text to states, by path."""
+        return Dot(self.chart, active_paths(active), notes or {}).text()
+
+    def to_svg(
+        self, active: str | Snapshot | None = None, notes: Mapping[str, str] | None = None
+    ) -> str:
+        """Raises `ImportError` without pygraphviz, and `ChartError` if the chart is too large."""
+        return to_svg(Dot(self.chart, active_paths(active), notes or {}))
 
     def __repr__(self) -> str:
         return f'<Machine "{self.name}">'

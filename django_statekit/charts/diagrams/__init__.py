@@ -1,0 +1,1 @@
+"""A chart as Mermaid, DOT and SVG."""
