@@ -1,13 +1,22 @@
 """What the library measures, and the collector that it reports to."""
 
 from .collectors import Collector, Labels, MemoryCollector
-from .report import attempts, oldest_due, refusal, set_collector, timer_lateness, transition
+from .report import (
+    attempts,
+    is_collecting,
+    oldest_due,
+    refusal,
+    set_collector,
+    timer_lateness,
+    transition,
+)
 
 __all__ = [
     "Collector",
     "Labels",
     "MemoryCollector",
     "attempts",
+    "is_collecting",
     "oldest_due",
     "refusal",
     "set_collector",

@@ -38,6 +38,10 @@ def set_collector(collector: Collector | None) -> None:
     _collector, _warned = collector, False
 
 
+def is_collecting() -> bool:
+    return _collector is not None
+
+
 def transition(machine: str, event: str) -> None:
     if _collector is not None:
         _report("count", "transitions", {"machine": machine, "event": event})

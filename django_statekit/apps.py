@@ -1,0 +1,26 @@
+from django.apps import AppConfig
+from django.db.models.signals import post_save
+from django.utils.module_loading import import_string
+from django.utils.translation import gettext_lazy as _
+
+
+class StatekitConfig(AppConfig):
+    name = "django_statekit"
+    verbose_name = _("State machines")
+
+    def ready(self) -> None:
+        from celery import current_app
+        from celery._state import connect_on_app_finalize
+
+        from . import metrics, tasks
+        from .conf import options
+        from .runtime.binding import bindings_of
+        from .runtime.restoring import set_aside_later_history
+
+        for model in filter(bindings_of, self.apps.get_models()):
+            post_save.connect(set_aside_later_history, sender=model)
+        tasks.schedule_sweep(current_app)
+        # For an app that is made later, or whose schedule is replaced.
+        connect_on_app_finalize(tasks.schedule_sweep)
+        if collector := options().METRICS:
+            metrics.set_collector(import_string(collector)())

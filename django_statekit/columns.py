@@ -1,0 +1,60 @@
+"""Column types of the library's own tables."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .charts.values import decode, encode
+
+if TYPE_CHECKING:
+    _DateTimeField = models.DateTimeField[Any, Any]
+else:
+    _DateTimeField = models.DateTimeField
+
+
+def new_id() -> UUID:
+    """A version 7 UUID: made without asking the database, and ordered by time for its indexes."""
+    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    high = milliseconds << 16 | 0x7000 | nanoseconds >> 8
+    return UUID(int=high << 64 | 2 << 62 | int.from_bytes(os.urandom(8)) >> 2)
+
+
+class UTCField(_DateTimeField):
+    """Aware and stored in UTC even with `USE_TZ` off, so a clock change moves no deadline."""
+
+    def db_type(self, connection: BaseDatabaseWrapper) -> str | None:
+        return "timestamp" if connection.vendor == "postgresql" else super().db_type(connection)
+
+    def get_db_prep_value(
+        self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False
+    ) -> Any:
+        moment = value if isinstance(value, datetime) else self.to_python(value)
+        naive = moment and moment.astimezone(UTC).replace(tzinfo=None)
+        return connection.ops.adapt_datetimefield_value(naive)
+
+    def from_db_value(self, value: datetime | None, *args: Any) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+class ValueField(models.JSONField):  # type: ignore[type-arg]
+    """JSON that also keeps Decimal, UUID, dates and times, in the database and in fixtures."""
+
+    def get_prep_value(self, value: Any) -> Any:
+        return encode(value, "The value", sys.maxsize)
+
+    def from_db_value(self, value: Any, expression: Any, connection: BaseDatabaseWrapper) -> Any:
+        return decode(super().from_db_value(value, expression, connection))
+
+    def value_from_object(self, obj: models.Model) -> Any:
+        return self.get_prep_value(super().value_from_object(obj))
+
+    def to_python(self, value: Any) -> Any:
+        return decode(value)

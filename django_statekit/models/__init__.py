@@ -1,0 +1,25 @@
+"""What a project's models use."""
+
+from django_statekit.runtime.bulk import BulkResult
+from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
+from django_statekit.tables import Actor, Entry, Job
+
+from .fields import StateDataField, StateField
+from .handle import Handle
+from .mixin import StateMachineMixin
+from .queryset import StateQuerySet
+
+__all__ = [
+    "Actor",
+    "BulkResult",
+    "Entry",
+    "Handle",
+    "Job",
+    "JobRefused",
+    "StateDataField",
+    "StateField",
+    "StateMachineMixin",
+    "StateQuerySet",
+    "discard_job",
+    "retry_job",
+]

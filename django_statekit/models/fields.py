@@ -1,0 +1,161 @@
+"""The two columns that hold a machine, and how they keep ordinary saves from moving it."""
+
+from __future__ import annotations
+
+from functools import partialmethod
+from typing import TYPE_CHECKING, Any
+
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.expressions import RawSQL
+from django.db.models.query_utils import DeferredAttribute
+
+from django_statekit.charts.machine import Machine
+from django_statekit.charts.names import plain
+from django_statekit.runtime.binding import Binding, write_database
+from django_statekit.runtime.record import fresh_data, subclass_label
+
+from .handle import Handle
+from .lookups import Matches
+
+if TYPE_CHECKING:
+    _CharField = models.CharField[str, str]
+    _Field = models.Field[Any, Any]
+else:
+    _CharField, _Field = models.CharField, object
+
+_KEEP = object()
+_SUFFIX = "_data"
+
+
+class _Guarded(_Field):
+    """On UPDATE, sets its column to itself, so that a stale instance cannot turn it back."""
+
+    # True for the copy that an audit app puts on a model of its own, which is a plain column.
+    is_copy = False
+
+    def contribute_to_class(
+        self, cls: type[models.Model], name: str, *args: Any, **kwargs: Any
+    ) -> None:
+        owner = getattr(self, "model", None)
+        self.is_copy = owner is not None and not owner._meta.abstract
+        super().contribute_to_class(cls, name, *args, **kwargs)
+
+    def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
+        if value is _KEEP:
+            return RawSQL(connection.ops.quote_name(str(self.column)), [])
+        return super().get_db_prep_save(value, connection)
+
+
+class StateDataField(_Guarded, models.JSONField):  # type: ignore[type-arg]
+    """Added by `StateField`. It holds the version, context and pending work."""
+
+    owner: Binding | None = None
+
+    def pre_save(self, model_instance: models.Model, add: bool) -> Any:
+        if self.is_copy or (add and not self.owner):
+            return super().pre_save(model_instance, add)
+        attributes = vars(model_instance)
+        if self.owner and add:
+            # Always a new run, so that a clone or a reused key inherits nothing.
+            attributes[self.attname] = fresh_data(subclass_label(self.owner, model_instance))
+            return attributes[self.attname]
+        if self.owner and self.owner.writing_key in attributes:
+            attributes[self.owner.writing_key] = "written"
+            return attributes[self.attname]
+        return _KEEP
+
+
+class _StateAttribute(DeferredAttribute):
+    """Remembers what a stored row's state was before something assigned to it."""
+
+    field: StateField
+
+    def __set__(self, instance: models.Model, value: Any) -> None:
+        attributes, field = instance.__dict__, self.field
+        if not instance._state.adding:
+            attributes.setdefault(field.loaded_key, attributes.get(field.attname, _KEEP))
+        attributes[field.attname] = value
+
+
+class StateField(_Guarded, _CharField):
+    """Holds the active states of `machine`. In migrations it has no machine."""
+
+    descriptor_class = _StateAttribute
+    binding: Binding | None = None
+
+    def __init__(self, machine: Machine | None = None, *args: Any, **kwargs: Any) -> None:
+        if not (machine is None or isinstance(machine, Machine)):
+            raise TypeError(f"StateField takes a Machine as its first argument, not {machine!r}.")
+        self.machine = machine
+        # Blank, so that adding the field to a table with rows asks for no default. An empty
+        # value stands for the initial state.
+        defaults = {"max_length": 255, "db_index": True, "blank": True}
+        super().__init__(*args, **(defaults | kwargs | {"editable": False}))
+
+    def deconstruct(self) -> Any:
+        name, path, args, kwargs = super().deconstruct()
+        if type(self) is StateField:
+            path = "django_statekit.models.StateField"
+        if not self.db_index:
+            kwargs["db_index"] = False
+        if not self.blank:
+            kwargs["blank"] = False
+        return name, path, args, kwargs
+
+    def contribute_to_class(
+        self, cls: type[models.Model], name: str, *args: Any, **kwargs: Any
+    ) -> None:
+        super().contribute_to_class(cls, name, *args, **kwargs)
+        self.binding = None
+        self.loaded_key = f"_{name}_loaded"
+        if self.machine is None or cls._meta.abstract:
+            return
+        if f"get_{name}_display" not in dir(cls) or self.choices:
+            setattr(cls, f"get_{name}_display", partialmethod(_display, self))
+        if self.is_copy:
+            return
+        data = StateDataField(null=True, blank=True, editable=False)
+        data.creation_counter = self.creation_counter + 0.5  # type: ignore[assignment]
+        cls.add_to_class(name + _SUFFIX, data)
+        binding = self.binding = data.owner = Binding(self.machine, self, data)
+        setattr(cls, f"{name}_machine", property(lambda instance: Handle(binding, instance)))
+
+    def get_default(self) -> Any:
+        if self.machine is None or self.has_default():
+            return super().get_default()
+        return self.machine.configurations.initial.value
+
+    def pre_save(self, model_instance: models.Model, add: bool) -> Any:
+        attributes = vars(model_instance)
+        if add or self.is_copy or (self.binding and self.binding.writing_key in attributes):
+            attributes.pop(self.loaded_key, None)
+            return plain(super().pre_save(model_instance, add))
+        self.refuse_assignment(model_instance, write_database(model_instance))
+        return _KEEP
+
+    def refuse_assignment(self, instance: models.Model, db: str) -> None:
+        """Raise if saving would silently drop a state that was assigned to a stored row."""
+        attributes = vars(instance)
+        assigned = attributes.get(self.attname)
+        # An instance made with a key and no state may be saved over the row with that key.
+        before = self.get_default() if instance._state.adding else assigned
+        if attributes.get(self.loaded_key, before) == assigned:
+            return
+        rows = models.QuerySet(self.model, using=db)
+        row = rows.filter(pk=getattr(instance, self.model._meta.pk.attname))
+        if any(stored != assigned for stored in row.values_list(self.attname, flat=True)):
+            raise ValueError(
+                f'{type(instance).__name__} {instance.pk} was assigned {self.name}="{assigned}", '
+                f"but only events move a stored row. Use {self.name}_machine.send(event), or "
+                f"{self.name}_machine.force(state, actor=..., reason=...) to repair it. In a "
+                "migration, use RenameState or update()."
+            )
+
+
+def _display(instance: models.Model, field: StateField) -> str:
+    assert field.machine
+    return field.machine.label(plain(getattr(instance, field.attname)) or "")
+
+
+StateField.register_lookup(Matches)

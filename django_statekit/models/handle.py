@@ -1,0 +1,146 @@
+"""`order.state_machine`: one machine on one row."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+from asgiref.sync import sync_to_async
+from django.db.models import Model, QuerySet
+
+from django_statekit.charts.errors import EventRefused, Stranded
+from django_statekit.charts.machine import Machine
+from django_statekit.charts.names import plain
+from django_statekit.charts.snapshot import Snapshot, known_path
+from django_statekit.runtime import access, clock, operator, record
+from django_statekit.runtime.binding import Binding, write_database
+from django_statekit.runtime.row import row_in_step
+from django_statekit.runtime.sending import Command, send, under_lock
+from django_statekit.tables import Entry, Job
+
+T = TypeVar("T", Entry, Job)
+
+
+class Handle:
+    """`external=True` applies the rules of admin and REST, for a view of your own: private events
+    are unknown, and an event that declares no permission needs the model's change permission."""
+
+    def __init__(self, binding: Binding, instance: Model) -> None:
+        self.binding = binding
+        self.instance = instance
+
+    @property
+    def machine(self) -> Machine:
+        return self.binding.machine
+
+    def send(
+        self,
+        event: str,
+        payload: Any = None,
+        *,
+        actor: Any = None,
+        key: object = None,
+        reason: str = "",
+        version: int | None = None,
+        external: bool = False,
+    ) -> Entry | None:
+        """Apply an event under the row's lock, or raise `EventRefused`.
+
+        Returns the history entry. Inside one of this row's own steps, the event is queued instead
+        and None is returned.
+        """
+        command = Command(self.binding, event, payload, actor, key, reason, version, external)
+        return send(self.instance, command)
+
+    async def asend(self, event: str, payload: Any = None, **options: Any) -> Entry | None:
+        return await sync_to_async(self.send)(event, payload, **options)
+
+    def force(self, state: str, *, actor: Any, reason: str) -> Entry | None:
+        """Put the row in a state with no guard or action, and say so in its history."""
+        if not reason:
+            raise ValueError("force() needs a reason, which goes in the row's history.")
+        binding, db = self.binding, write_database(self.instance)
+        work = partial(operator.force, binding=binding, state=state, actor=actor, reason=reason)
+        if row := row_in_step(db, binding, self.instance):
+            row.queued.append(work)
+            return None
+        return under_lock(db, binding, self.instance, work)
+
+    for _method in (send, asend, force):
+        _method.alters_data = True  # type: ignore[attr-defined]
+
+    def refusal(
+        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+    ) -> EventRefused | None:
+        """Why `send` would refuse, going by this instance as it is. It takes no lock."""
+        try:
+            snapshot = self.snapshot
+        except Stranded as stranded:
+            return stranded
+        return self._refusal(snapshot, event, payload, actor, external)
+
+    def _refusal(
+        self, snapshot: Snapshot, event: str, payload: Any, actor: Any, external: bool
+    ) -> EventRefused | None:
+        machine, instance = self.machine, self.instance
+        try:
+            event = access.known_event(machine, event, external)
+        except EventRefused as unknown:
+            return unknown
+        if not access.may_send(machine, event, actor, instance, external):
+            return access.not_permitted(machine, event, actor, instance)
+        now = clock.estimate(instance._state.db or "default")
+        return machine.refusal(snapshot, event, payload, instance=instance, actor=actor, now=now)
+
+    def can(
+        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+    ) -> bool:
+        return self.refusal(event, payload, actor=actor, external=external) is None
+
+    def offers(
+        self, *, actor: Any = None, external: bool = False
+    ) -> dict[str, EventRefused | None]:
+        """Each event that the active states handle, with why it would be refused, if it would."""
+        try:
+            snapshot = self.snapshot
+        except Stranded:
+            return {}
+        names = access.public_events(self.machine) if external else self.machine.events
+        handled = filter(snapshot.configuration.choices_for, names)
+        return {name: self._refusal(snapshot, name, None, actor, external) for name in handled}
+
+    def available_events(self, *, actor: Any = None, external: bool = False) -> list[str]:
+        offers = self.offers(actor=actor, external=external)
+        return [event for event, refusal in offers.items() if refusal is None]
+
+    @property
+    def value(self) -> str:
+        return str(plain(getattr(self.instance, self.binding.field.attname)) or "")
+
+    def matches(self, path: str) -> bool:
+        configuration = self.machine.configurations.parse(self.value)
+        path = known_path(self.machine.chart, path)
+        return configuration is not None and path in configuration.paths
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """Raises `Stranded` if the row's state has left the chart."""
+        return record.read(self.binding, self.instance, self.value).snapshot
+
+    @property
+    def version(self) -> int:
+        """0 for a row that has not started."""
+        return int(record.own_data(self.binding, self.instance).get("version", 0))
+
+    def history(self) -> QuerySet[Entry]:
+        """Oldest first."""
+        return self._own(Entry).order_by("version")
+
+    def jobs(self) -> QuerySet[Job]:
+        """Work that has not finished, failed work included."""
+        return self._own(Job).exclude(status__in=Job.FINISHED).order_by("due_at", "id")
+
+    def _own(self, table: type[T]) -> QuerySet[T]:
+        rows = table.objects.using(write_database(self.instance))
+        if self.binding.key_of(self.instance) is None:
+            return rows.none()
+        run = record.own_data(self.binding, self.instance).get("run", "")
+        return rows.filter(object_id=self.binding.object_id(self.instance), run=run)

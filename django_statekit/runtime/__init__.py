@@ -1,0 +1,1 @@
+"""Applying steps to locked rows, and running the jobs that they leave."""

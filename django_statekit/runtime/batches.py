@@ -1,0 +1,89 @@
+"""Doing the same work on many locked rows in one transaction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db import IntegrityError, connections, transaction
+from django.db.models import Model
+
+from django_statekit.charts.errors import EventRefused
+
+from . import statements
+from .binding import Binding
+from .row import LockedRow, lock_rows
+from .writes import Writes
+
+CHUNK = 500
+
+
+@dataclass
+class Batch:
+    """Runs `work` on each row. A chunk that raises is rolled back and redone row by row.
+
+    `prepare` sees a chunk once it is locked, and returns the rows to work on.
+    """
+
+    db: str
+    binding: Binding
+    model: type[Model]
+    work: Callable[[LockedRow], object]
+    prepare: Callable[[list[LockedRow]], list[LockedRow]] = list
+    lock: statements.Lock = "wait"
+    alone: bool = field(default=False, init=False)
+
+    def run(self, keys: Sequence[Any]) -> dict[Any, object]:
+        """What `work` returned or raised for each row that it was given, by key."""
+        self.alone = len(keys) == 1
+        progress = "working"
+
+        def note_commit() -> None:
+            nonlocal progress
+            progress = "committed"
+
+        try:
+            with transaction.atomic(using=self.db):
+                connections[self.db].on_commit(note_commit)
+                outcomes = self._run_locked(keys)
+                progress = "committing"
+        except Exception as error:
+            is_deferred_check = progress == "committing" and isinstance(error, IntegrityError)
+            if progress != "working" and not is_deferred_check:
+                raise  # The chunk may be committed, so it must not be redone.
+            if len(keys) == 1:
+                return {keys[0]: error}
+            return {done: outcome for key in keys for done, outcome in self.run([key]).items()}
+        return outcomes
+
+    def _run_locked(self, keys: Sequence[Any]) -> dict[Any, object]:
+        connection, writes = connections[self.db], Writes(self.db)
+        instances, now = lock_rows(self.db, self.binding, self.model, keys, self.lock)
+        rows = [LockedRow(self.binding, instance, now, writes) for instance in instances]
+        rows = self.prepare(rows) if rows else []
+        changes = 0
+
+        def flush_first(execute: Callable[..., Any], sql: str, *args: Any) -> Any:
+            # A guard or action that queries must see the rows before its own as they now are.
+            nonlocal changes
+            if not writes.flushing:
+                writes.flush()
+                changes += not str(sql).startswith(("SELECT", "SAVEPOINT", "RELEASE"))
+            return execute(sql, *args)
+
+        outcomes = {}
+        with connection.execute_wrapper(flush_first):
+            for row in rows:
+                if changes:
+                    row.reload()  # The change may have been to this row.
+                before = (changes, len(connection.run_on_commit))
+                try:
+                    with row:
+                        outcome = self.work(row)
+                except EventRefused as refusal:
+                    is_clean = before == (changes, len(connection.run_on_commit))
+                    if row.stepped or not is_clean:
+                        raise
+                    outcome = refusal.with_traceback(None)
+                outcomes[self.binding.key_of(row.instance)] = outcome
+        writes.flush()
+        return outcomes

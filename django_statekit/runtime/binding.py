@@ -1,0 +1,85 @@
+"""A machine as it sits on a model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.db import router
+from django.db.models import Field, Model
+
+from django_statekit.charts.definition import At
+from django_statekit.charts.machine import Machine
+
+
+class Binding:
+    """`model` is the concrete model that declares the field, however a row is reached."""
+
+    def __init__(
+        self, machine: Machine, field: "Field[Any, Any]", data_field: "Field[Any, Any]"
+    ) -> None:
+        self.machine = machine
+        self.field = field
+        self.data_field = data_field
+        self.model: type[Model] = field.model
+        self.name: str = field.name
+        self.label = f"{self.model._meta.label_lower}.{self.name}"
+        delays = (timer.delay for timer in machine.chart.timers.values())
+        self.followed = frozenset(delay.field for delay in delays if isinstance(delay, At))
+        # Keys in an instance's __dict__.
+        self.loaded_key = f"_{self.name}_loaded"
+        self.writing_key = f"_{self.name}_writing"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Binding":
+        return self
+
+    def key_of(self, instance: Model) -> Any:
+        """The row's primary key in the table that holds the state."""
+        pk = self.model._meta.pk
+        return pk.to_python(getattr(instance, pk.attname))
+
+    def object_id(self, instance: Model) -> str:
+        return str(self.key_of(instance))
+
+    def key_from(self, object_id: str) -> Any:
+        return self.model._meta.pk.to_python(object_id)
+
+    def subclass(self, label: str) -> type[Model]:
+        """The class that a row was created as, while that still exists."""
+        try:
+            model = apps.get_model(label) if label else self.model
+        except LookupError:
+            return self.model
+        return model if issubclass(model, self.model) else self.model
+
+
+def write_database(instance: Model) -> str:
+    return router.db_for_write(type(instance), instance=instance)
+
+
+def bindings_of(model: type[Model]) -> list[Binding]:
+    return [b for field in model._meta.concrete_fields if (b := getattr(field, "binding", None))]
+
+
+def binding_of(model: type[Model], field: str | None = None) -> Binding:
+    """The machine on the named field, or on the model's first."""
+    found = bindings_of(model)
+    for binding in found:
+        if field in (None, binding.name):
+            return binding
+    named = f' named "{field}"' if field else ""
+    others = f" It has: {', '.join(b.name for b in found)}." if found else ""
+    raise LookupError(f"{model.__name__} has no StateField{named}.{others}")
+
+
+def all_bindings() -> Iterator[Binding]:
+    for model in apps.get_models():
+        yield from (binding for binding in bindings_of(model) if binding.model is model)
+
+
+def find_binding(label: str) -> Binding | None:
+    """The machine that stored history or jobs name, unless it has been renamed or removed."""
+    model, _, field = label.rpartition(".")
+    try:
+        return binding_of(apps.get_model(model), field)
+    except (LookupError, ValueError):
+        return None

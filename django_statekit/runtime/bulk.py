@@ -1,0 +1,84 @@
+"""Working through a queryset in key order, a chunk at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db.models import Model, QuerySet
+
+from django_statekit import metrics
+from django_statekit.charts.errors import EventRefused
+
+from .batches import CHUNK, Batch
+from .binding import Binding
+from .commit import complete
+from .row import LockedRow
+from .sending import Command
+
+
+@dataclass
+class BulkResult:
+    """`refused` and `failed` hold each row's error by its primary key."""
+
+    applied: int = 0
+    refused: dict[Any, EventRefused] = field(default_factory=dict)
+    failed: dict[Any, Exception] = field(default_factory=dict)
+
+
+def key_chunks(rows: QuerySet[Any], key: str = "pk", size: int = CHUNK) -> Iterator[list[Any]]:
+    """The queryset's keys in order. Rows added while this runs are not chased."""
+    keys = rows.order_by(key).values_list(key, flat=True)
+    last = keys.last()
+    remaining = keys if last is None else keys.filter(**{f"{key}__lte": last})
+    page = remaining
+    while last is not None and (chunk := list(dict.fromkeys(page[:size]))):
+        yield chunk
+        if chunk[-1] == last:
+            return
+        page = remaining.filter(**{f"{key}__gt": chunk[-1]})
+
+
+def send_to_all(
+    rows: QuerySet[Any], command: Command, progress: Callable[[BulkResult], object] | None
+) -> BulkResult:
+    if rows.query.is_sliced:
+        raise TypeError("Cannot send to a slice, since the filter is checked again under the lock.")
+    binding = command.binding
+    rows = rows.all()
+    rows._for_write = True  # type: ignore[attr-defined]
+    rows = rows.using(rows.db)
+    key = binding.model._meta.pk.attname
+
+    def still_matching(locked: list[LockedRow]) -> list[LockedRow]:
+        by_key = {binding.key_of(row.instance): row for row in locked}
+        matching = set(rows.filter(**{f"{key}__in": by_key}).values_list(key, flat=True).order_by())
+        return [row for row_key, row in by_key.items() if row_key in matching]
+
+    batch = Batch(rows.db, binding, rows.model, command.deliver, still_matching)
+    result = BulkResult()
+    for chunk in key_chunks(rows, key):
+        for row_key, outcome in batch.run(chunk).items():
+            if isinstance(outcome, EventRefused):
+                result.refused[row_key] = outcome.with_traceback(None)
+                metrics.refusal(binding.machine.name, outcome.code)
+            elif isinstance(outcome, Exception):
+                result.failed[row_key] = outcome
+            else:
+                result.applied += 1
+        if progress:
+            progress(result)
+    return result
+
+
+def complete_all(
+    db: str, binding: Binding, model: type[Model], keys: Sequence[Any]
+) -> Iterator[tuple[Any, LockedRow | Exception]]:
+    """Start or repair rows. Yields each key with its row as it was left, or with its error."""
+
+    def work(row: LockedRow) -> LockedRow:
+        complete(row, binding)
+        return row
+
+    batch = Batch(db, binding, model, work)
+    for start in range(0, len(keys), CHUNK):
+        yield from batch.run(keys[start : start + CHUNK]).items()  # type: ignore[misc]

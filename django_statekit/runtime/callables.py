@@ -1,0 +1,85 @@
+"""From a stored job to the project's function, and the `Call` that it is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from django.db.models import Model
+
+from django_statekit.charts.values import decode
+from django_statekit.conf import options
+from django_statekit.middleware import Call, Middleware
+from django_statekit.retry import Retry
+from django_statekit.tables import Job
+
+from . import clock
+from .binding import Binding
+from .circuits import TableCircuitStore
+
+
+class Missing(Exception):
+    """The chart no longer has what a job names."""
+
+
+@dataclass(frozen=True)
+class Work:
+    binding: Binding
+    name: str
+    fn: Callable[[Call], Any]
+    retry: Retry
+    timeout: timedelta
+    middleware: Sequence[Middleware] = ()
+
+    def call(
+        self, db: str, job: Job, instance: Model | None, now: datetime, attempt: int = 1
+    ) -> Call:
+        machine, data = self.binding.machine, job.data
+        invoked = job.kind in (Job.Kind.INVOCATION, Job.Kind.COMPENSATION)
+        load_payload = partial(machine.load_payload, data["event"]) if invoked else decode
+        return Call(
+            machine=machine.name,
+            name=self.name,
+            instance=instance,
+            context=machine.context_shape.load(data["context"]) if "context" in data else None,
+            payload=load_payload(data["payload"]),
+            input=decode(data.get("input")),
+            attempt=attempt,
+            key=job.id.hex,
+            deadline=now + self.timeout,
+            result=decode(job.result.get("value")) if job.abandoned and job.result else None,
+            retry=self.retry,
+            started_at=job.started_at or now,
+            clock=partial(clock.estimate, db),
+            is_cancelled=partial(_is_cancelled, db, self.binding, job),
+            circuits=TableCircuitStore(db),
+        )
+
+
+def _is_cancelled(db: str, binding: Binding, job: Job) -> bool:
+    if job.kind != Job.Kind.INVOCATION:
+        return False
+    row = binding.model._base_manager.using(db).filter(pk=binding.key_from(job.object_id))
+    data = row.values_list(binding.data_field.attname, flat=True).first() or {}
+    return job.id.hex not in data.get("jobs", {}).values()
+
+
+def invocation_callable(binding: Binding, job: Job) -> Work:
+    """The function of an invocation, or of its compensation."""
+    invocation = binding.machine.chart.invocations.get(job.name)
+    if invocation is None:
+        raise Missing(f'The chart has no invocation "{job.name}".')
+    invoke = invocation.definition
+    fn = invoke.fn if job.kind == Job.Kind.INVOCATION else invoke.compensate
+    if fn is None:
+        raise Missing(f'The invocation "{job.name}" has no compensation.')
+    middleware = (*options().middleware, *invocation.middleware)
+    return Work(binding, job.name, fn, invoke.retry, invocation.timeout, middleware)
+
+
+def listener_callable(binding: Binding, job: Job) -> Work:
+    listener = binding.machine.listeners.get(job.data["event"], {}).get(job.name)
+    if listener is None:
+        raise Missing(f'The output "{job.data["event"]}" has no listener "{job.name}".')
+    return Work(binding, job.name, listener.fn, listener.retry, listener.timeout)

@@ -1,0 +1,188 @@
+"""The one path by which a step reaches the database: state, history and jobs together."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+from django.utils import timezone
+
+from django_statekit import metrics
+from django_statekit.charts import limits, placing
+from django_statekit.charts.errors import NeverSettles, Unstorable
+from django_statekit.charts.machine import CREATED
+from django_statekit.charts.nodes import INTERNAL
+from django_statekit.charts.shapes import ANY_PAYLOAD
+from django_statekit.charts.snapshot import Result
+from django_statekit.charts.values import conceal, decode
+from django_statekit.signals import post_transition, pre_transition
+from django_statekit.tables import Actor, Entry
+
+from .binding import Binding
+from .enqueue import update_jobs
+from .record import Record, entered_key, to_data
+from .row import LockedRow
+from .saving import save_step
+
+_ID_LENGTH = 255
+
+
+@dataclass(slots=True)
+class Cause:
+    """What history says about a step."""
+
+    event: str
+    actor: Actor
+    stored_payload: Any = None
+    reason: str = ""
+    key_hash: str | None = None
+    request_hash: str = ""
+
+
+def commit(row: LockedRow, binding: Binding, result: Result, cause: Cause) -> Entry:
+    """Write a step, then apply the events that its actions sent to the same row."""
+    instance, before = row.instance, row.record(binding)
+    row.stepped = True
+    after = _next_record(row, binding, before, result, before.version + 1)
+    entry = _entry(row, binding, before, after, result, cause)
+    row.writes.add_entry(entry)
+    is_transition = cause.event not in (CREATED, placing.ADOPTED)
+    if is_transition:
+        _announce(row, binding, entry)
+    binding.field.refuse_assignment(instance, row.db)  # type: ignore[attr-defined]
+    _write(row, binding, after, quiet=not is_transition)
+    if binding.followed:
+        # The save may have given a followed field its value.
+        complete(row, binding)
+    if row.queued and not row.draining:
+        _drain(row)
+    return entry
+
+
+def complete(row: LockedRow, binding: Binding) -> None:
+    """Start a row that has not started, and fit one that has to today's chart and fields."""
+    machine, record = binding.machine, row.record(binding)
+    snapshot = record.snapshot
+    configuration = snapshot.configuration
+    nobody = Actor("", "", "")
+    if not record.version:
+        if len(record.object_id) > _ID_LENGTH:
+            raise Unstorable(f"The key of {row} is longer than the limit of {_ID_LENGTH}.")
+        if record.inserted and configuration is machine.configurations.initial:
+            result = machine.start(instance=row.instance, now=row.now)
+            commit(row, binding, result, Cause(CREATED, nobody))
+            return
+    column = getattr(row.instance, binding.field.attname)
+    moved = not record.version or not column == record.value == configuration.value
+    expected = () if configuration.done else configuration.timers
+    has_all = len(snapshot.timers) == len(expected) and all(
+        t.name in snapshot.timers for t in expected
+    )
+    if has_all and not moved and not binding.followed:
+        return
+    entered = {key[1:]: datetime.fromtimestamp(at, UTC) for key, at in record.entered.items()}
+    result = placing.catch_up(machine, snapshot, entered, row.instance, row.now)
+    if moved:
+        event = CREATED if record.inserted and not record.version else placing.ADOPTED
+        commit(row, binding, result, Cause(event, nobody))
+    elif result.snapshot.timers != snapshot.timers:
+        _write(row, binding, _next_record(row, binding, record, result, record.version), quiet=True)
+
+
+def _next_record(
+    row: LockedRow, binding: Binding, before: Record, result: Result, version: int
+) -> Record:
+    snapshot, now = result.snapshot, row.now.timestamp()
+    entered = {}
+    again = set(result.entered)
+    for node in snapshot.configuration.nodes:
+        key = entered_key(node.path)
+        entered[key] = now if node in again else before.entered.get(key, now)
+    room = binding.field.max_length
+    if room and len(snapshot.value) > room:
+        raise Unstorable(
+            f'{row} would be in "{snapshot.value}", which is longer than the max_length of '
+            f"{room}. Raise it on the StateField."
+        )
+    identity = (before.run, before.object_id, before.model)
+    after = Record(
+        *identity, version, before.inserted, snapshot.value, entered, before.jobs, snapshot
+    )
+    if result.stopped or result.timers or result.invocations or result.outputs or result.messages:
+        update_jobs(row, binding, before, after, result)
+    return after
+
+
+def _write(row: LockedRow, binding: Binding, record: Record, *, quiet: bool) -> None:
+    data = to_data(binding, record)
+    row.records[binding] = record
+    row.saved |= save_step(binding, row.watch, row.writes, record.value, data, quiet=quiet)
+
+
+def _entry(
+    row: LockedRow, binding: Binding, before: Record, after: Record, result: Result, cause: Cause
+) -> Entry:
+    left = result.entered and before.entered
+    outputs = [[name, decode(conceal(ANY_PAYLOAD.store(p)))] for name, p in result.outputs]
+    entry = Entry(
+        machine=binding.label,
+        object_id=after.object_id,
+        run=after.run,
+        version=after.version,
+        event=cause.event,
+        source=before.value,
+        target=after.value,
+        payload=decode(conceal(cause.stored_payload)),
+        outputs=outputs or None,
+        actor_kind=cause.actor.kind,
+        actor_key=cause.actor.key,
+        actor_label=cause.actor.label,
+        reason=cause.reason,
+        key_hash=cause.key_hash,
+        request_hash=cause.request_hash,
+        stayed=max(row.now.timestamp() - max(before.entered.values()), 0) if left else None,
+        created_at=row.now if settings.USE_TZ else _local(row.now),
+    )
+    entry._state.adding, entry._state.db = False, row.db
+    return entry
+
+
+def _local(moment: datetime) -> datetime:
+    return timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+def _announce(row: LockedRow, binding: Binding, entry: Entry) -> None:
+    model, machine = type(row.instance), binding.machine
+    details = {
+        "instance": row.instance,
+        "field": binding.name,
+        "entry": entry,
+        "event": entry.event,
+        "source": entry.source,
+        "target": entry.target,
+    }
+    if pre_transition.has_listeners(model):
+        pre_transition.send(model, **details)
+    if post_transition.has_listeners(model):
+        row.writes.after_commit(partial(post_transition.send_robust, model, **details))
+    if metrics.is_collecting():
+        # A wildcard takes names without limit, and a metric's labels must be few.
+        is_named = entry.event in machine.events or entry.event.startswith(INTERNAL)
+        label = entry.event if is_named else "*"
+        row.writes.after_commit(partial(metrics.transition, machine.name, label))
+
+
+def _drain(row: LockedRow) -> None:
+    row.draining = True
+    try:
+        for _ in range(limits.STEPS_PER_EVENT):
+            if not row.queued:
+                return
+            row.queued.popleft()(row)
+    finally:
+        row.draining = False
+    raise NeverSettles(
+        f"{row} did not settle within {limits.STEPS_PER_EVENT} steps: its actions keep sending it "
+        f'events, now in "{row.record(row.binding).value}". Add a guard to the send that loops.'
+    )

@@ -1,0 +1,99 @@
+"""Steps that jobs cause on a locked row: timers, and the results of invocations."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import datetime
+from functools import partial
+from uuid import UUID
+
+from django_statekit import metrics
+from django_statekit.charts.definition import SYSTEM
+from django_statekit.tables import Job
+
+from . import lifecycle
+from .access import identify
+from .binding import Binding
+from .commit import Cause, commit
+from .enqueue import new_job
+from .row import LockedRow
+
+CATCH_UP_LIMIT = 100
+
+
+def fire_overdue(row: LockedRow, binding: Binding, *, contain: bool = True) -> bool:
+    """Fire the row's due timers in order, and say whether there were any.
+
+    With `contain`, a step that raises is undone and noted on its job, and the rest go on.
+    """
+    tried = False
+    for _ in range(CATCH_UP_LIMIT):
+        if not (found := _next_overdue(row, binding)):
+            break
+        tried = True
+        due, job = found
+        _run_step(row, job, partial(_fire, row, binding, job.name, due), contain)
+    return tried
+
+
+def _next_overdue(row: LockedRow, binding: Binding) -> tuple[datetime, Job] | None:
+    record = row.record(binding)
+    for due, name in record.snapshot.pending_timers():
+        if due > row.now:
+            break
+        if name not in binding.machine.chart.timers:
+            continue
+        job_id = UUID(record.jobs[name])
+        job = row.job(job_id)
+        if job is None:
+            # The row is the truth, and a job is only its reminder.
+            job = row.jobs[job_id] = new_job(
+                row, binding, record, Job.Kind.TIMER, name, due, id=job_id
+            )
+            row.writes.add_job(job)
+        backing_off = job.step_failures and (job.due_at is None or job.due_at > row.now)
+        if not backing_off:
+            return due, job
+    return None
+
+
+def _fire(row: LockedRow, binding: Binding, name: str, due: datetime) -> None:
+    machine = binding.machine
+    result = machine.fire(row.record(binding).snapshot, name, instance=row.instance, now=row.now)
+    commit(row, binding, result, Cause(machine.chart.timers[name].event, identify(SYSTEM)))
+    if metrics.is_collecting():
+        late = (row.now - due).total_seconds()
+        row.writes.after_commit(partial(metrics.timer_lateness, machine.name, late))
+
+
+def apply_result(row: LockedRow, binding: Binding, job: Job, *, contain: bool) -> None:
+    _run_step(row, job, partial(_finish, row, binding, job), contain)
+
+
+def _finish(row: LockedRow, binding: Binding, job: Job) -> None:
+    machine = binding.machine
+    invocation = machine.chart.invocations[job.name]
+    failed = job.effect != Job.Effect.DONE
+    stored = job.result["error" if failed else "value"]
+    snapshot = row.record(binding).snapshot
+    result = machine.finish(
+        snapshot, job.name, stored, failed=failed, instance=row.instance, now=row.now
+    )
+    if failed and not result.handled:
+        lifecycle.fail(row.writes, job, lane=Job.Lane.CALLS)
+        return
+    if not (failed and job.effect):
+        # Otherwise an attempt may have taken effect, so the commit abandons and compensates it.
+        lifecycle.finish(row.writes, job, Job.Status.APPLIED)
+    event = invocation.error_event if failed else invocation.done_event
+    commit(row, binding, result, Cause(event, identify(SYSTEM), stored))
+
+
+def _run_step(row: LockedRow, job: Job, step: Callable[[], None], contain: bool) -> None:
+    try:
+        with row.savepoint() if contain else nullcontext():
+            step()
+    except Exception as error:
+        if not contain or row.is_lost():
+            raise
+        if restored := row.job(job.id):
+            lifecycle.step_raised(row.writes, restored, row.now, error)

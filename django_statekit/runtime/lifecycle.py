@@ -1,0 +1,75 @@
+"""The changes of status that jobs go through. Each is made with the job locked."""
+
+import logging
+from datetime import datetime, timedelta
+from typing import Any
+
+from django_statekit.charts.attempts import failure_payload
+from django_statekit.retry import Exponential, Retry
+from django_statekit.tables import Job
+
+from .logs import error_text, log_error, logger
+from .writes import Writes
+
+# For steps and messages, which fail through a bug or a deadlock: about eight minutes in all.
+STEP_RETRY = Retry(attempts=10, backoff=Exponential(1, cap=300))
+RECHECK = timedelta(minutes=1)
+
+
+def schedule(writes: Writes, job: Job, due: datetime, **changes: Any) -> None:
+    writes.change_job(job, status=Job.Status.PENDING, due_at=due, token="", **changes)
+
+
+def fail(writes: Writes, job: Job, **changes: Any) -> None:
+    writes.change_job(
+        job, status=Job.Status.FAILED, due_at=None, token="", unique_key=None, **changes
+    )
+
+
+def finish(writes: Writes, job: Job, status: str) -> None:
+    writes.change_job(job, status=status, due_at=None, token="", unique_key=None)
+
+
+def park(writes: Writes, job: Job, now: datetime, why: str) -> None:
+    """Keep a job that this process has no place for. A deploy or migration may give it one."""
+    if job.status != Job.Status.PARKED:
+        logger.warning("Parked the %s.", job)
+    writes.change_job(job, status=Job.Status.PARKED, due_at=now + RECHECK, last_error=why)
+
+
+def step_raised(writes: Writes, job: Job, now: datetime, error: Exception) -> None:
+    failures = job.step_failures + 1
+    changes = {"step_failures": failures, "last_error": error_text(error)}
+    if job.kind == Job.Kind.TIMER:
+        changes["attempts"] = failures
+    delay = STEP_RETRY.decide(error, failures, timedelta(0))
+    if isinstance(delay, timedelta):
+        log_error(f"The step of the {job} raised, and will be retried", error, logging.WARNING)
+        schedule(writes, job, now + delay, **changes)
+    else:
+        log_error(f"The step of the {job} raised, and has failed", error)
+        fail(writes, job, **changes)
+
+
+def failure_of(job: Job, error: Exception) -> dict[str, Any]:
+    """The changes that hand an invocation's failure to its row's chart."""
+    result = (job.result or {}) | {"error": failure_payload(error)}
+    return {"lane": Job.Lane.STEPS, "result": result, "last_error": error_text(error)}
+
+
+def abandon(writes: Writes, job: Job, now: datetime) -> None:
+    """The invocation's state has been left. A running attempt winds it up when it returns."""
+    if job.abandoned or job.status in Job.FINISHED:
+        return
+    writes.change_job(job, abandoned=True)
+    if not job.token:
+        wind_up(writes, job, now)
+
+
+def wind_up(writes: Writes, job: Job, now: datetime) -> None:
+    """End an abandoned invocation, or turn it into the compensation for what it may have done."""
+    if job.effect and job.data["compensates"]:
+        fresh = {"attempts": 0, "step_failures": 0, "started_at": None, "unique_key": None}
+        schedule(writes, job, now, kind=Job.Kind.COMPENSATION, lane=Job.Lane.CALLS, **fresh)
+    else:
+        finish(writes, job, Job.Status.ABANDONED)

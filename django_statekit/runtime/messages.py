@@ -1,0 +1,58 @@
+"""Delivering what `step.send_to` sent. The job's id is the idempotency key, so it applies once."""
+
+from datetime import timedelta
+
+from django.core.exceptions import ObjectDoesNotExist
+from django.db import transaction
+
+from django_statekit.charts.definition import SYSTEM
+from django_statekit.charts.errors import EventRefused, Stranded
+from django_statekit.middleware import Call
+from django_statekit.retry import Permanent
+from django_statekit.tables import Job
+
+from .binding import Binding, find_binding
+from .callables import Missing, Work
+from .lifecycle import STEP_RETRY
+from .record import own_data
+from .row import lock_row
+from .sending import Command
+
+_LEASE = timedelta(minutes=1)
+
+
+class Undeliverable(Permanent):
+    """The row refused the message, or is gone."""
+
+
+def message_callable(sender: Binding, job: Job) -> Work:
+    address = job.data
+    target = find_binding(address["machine"])
+    if target is None:
+        raise Missing(f'No model has the field "{address["machine"]}".')
+    db, model = address["database"], target.subclass(address["model"])
+
+    def deliver(call: Call) -> None:
+        command = Command(target, address["event"], call.payload, SYSTEM, call.key)
+        with transaction.atomic(using=db):
+            try:
+                row = lock_row(db, target, model, target.key_from(address["row"]))
+            except ObjectDoesNotExist as gone:
+                raise Undeliverable(str(gone)) from None
+            if address["run"] not in (None, own_data(target, row.instance).get("run")):
+                raise Undeliverable(f"{row} was deleted, and its key is now another row's.")
+            with row:
+                outcome = command.deliver(row)
+            row.writes.flush()
+        if isinstance(outcome, Exception):
+            raise outcome
+
+    def deliver_once(call: Call) -> None:
+        try:
+            deliver(call)
+        except Stranded:
+            raise  # A migration or the rest of a deploy may yet mend the row.
+        except EventRefused as refusal:
+            raise Undeliverable(str(refusal)) from None
+
+    return Work(sender, "send_to", deliver_once, STEP_RETRY, _LEASE)

@@ -1,0 +1,143 @@
+"""A row under its lock."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from django.db import connections, transaction
+from django.db.models import Model
+
+from django_statekit.charts.refusals import subject
+from django_statekit.tables import Job
+
+from . import record, statements
+from .binding import Binding
+from .record import Record
+from .saving import FieldWatch
+from .writes import Writes
+
+_stepping: ContextVar[tuple[LockedRow, ...]] = ContextVar("statekit_stepping", default=())
+
+
+def lock_rows(
+    db: str, binding: Binding, model: type[Model], keys: Sequence[Any], lock: statements.Lock
+) -> tuple[list[Model], datetime]:
+    pk = binding.model._meta.pk
+    if model._meta.concrete_model is not binding.model:
+        # The parent's table first, in the order in which save() locks them.
+        parents, now = statements.select(db, binding.model, pk, keys, lock)
+        if not (keys := [parent.pk for parent in parents]):
+            return [], now
+    return statements.select(db, model, pk, keys, lock)
+
+
+def lock_row(db: str, binding: Binding, model: type[Model], key: Any) -> LockedRow:
+    found, now = lock_rows(db, binding, model, [key], "wait")
+    if not found:
+        raise model.DoesNotExist(f'{model.__name__} {key} is no longer in the database "{db}".')
+    return LockedRow(binding, found[0], now, Writes(db))
+
+
+def row_in_step(db: str, binding: Binding, instance: Model) -> LockedRow | None:
+    """The locked twin of this instance, if the caller is inside one of its row's steps."""
+    for row in _stepping.get():
+        same_table = isinstance(row.instance, binding.model)
+        if same_table and row.db == db and binding.key_of(row.instance) == binding.key_of(instance):
+            return row
+    return None
+
+
+def require_saved(binding: Binding, instance: Model) -> Any:
+    """The row's key."""
+    key = binding.key_of(instance)
+    if key is None or instance._state.adding:
+        raise ValueError(
+            f"This {type(instance).__name__} is not in the database: it has not been saved, or "
+            "it has been deleted. Events go to stored rows."
+        )
+    return key
+
+
+class LockedRow:
+    """Use it as a context manager around its steps."""
+
+    def __init__(self, binding: Binding, instance: Model, now: datetime, writes: Writes) -> None:
+        self.binding = binding
+        self.now = now
+        self.writes = writes
+        self.db = writes.db
+        self.saved: set[str] = set()  # attributes that steps have written
+        self.queued: deque[Callable[[LockedRow], object]] = deque()
+        self.draining = False
+        self.stepped = False
+        self._take(instance)
+
+    def _take(self, instance: Model) -> None:
+        self.instance = instance
+        self.watch = FieldWatch(instance)
+        self.records: dict[Binding, Record] = {}
+        self.jobs: dict[UUID, Job | None] = {}
+
+    def __enter__(self) -> LockedRow:
+        self._token = _stepping.set((*_stepping.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _stepping.reset(self._token)
+
+    def __str__(self) -> str:
+        return subject(self.binding.machine.name, self.instance)
+
+    def record(self, binding: Binding) -> Record:
+        if binding not in self.records:
+            self.records[binding] = record.read(binding, self.instance)
+        return self.records[binding]
+
+    def job(self, job_id: UUID) -> Job | None:
+        """One of this row's jobs, locked. The order is always row, then job."""
+        if job_id not in self.jobs:
+            self.writes.flush()
+            found, _ = statements.select(self.db, Job, Job._meta.pk, [job_id], "wait")
+            self.jobs[job_id] = found[0] if found else None
+        return self.jobs[job_id]
+
+    def reload(self) -> None:
+        self.writes.flush()
+        key = self.binding.key_of(self.instance)
+        self._take(lock_row(self.db, self.binding, type(self.instance), key).instance)
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """If the block raises, undo it and keep the steps before it."""
+        self.writes.flush()
+        saved = self.saved.copy()
+        try:
+            with transaction.atomic(using=self.db):
+                yield
+                self.writes.flush()
+        except Exception:
+            self.writes.clear()
+            self.queued.clear()
+            self.saved = saved
+            if not self.is_lost():
+                self.reload()
+            raise
+
+    def is_lost(self) -> bool:
+        """Whether the database has ended the whole transaction, as MySQL does on a deadlock."""
+        return connections[self.db].needs_rollback
+
+    def copy_to(self, caller: Model) -> None:
+        """Give the caller's instance the state and the fields that steps saved, and no more."""
+        for binding in self.records.keys() | {self.binding}:
+            for field in (binding.field, binding.data_field):
+                vars(caller)[field.attname] = getattr(self.instance, field.attname)
+            vars(caller).pop(binding.loaded_key, None)
+        for attname in self.saved:
+            setattr(caller, attname, getattr(self.instance, attname))

@@ -1,0 +1,149 @@
+"""Sending an event to a row."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from django.db import connections, transaction
+from django.db.models import Model
+
+from django_statekit import metrics
+from django_statekit.charts.errors import EventRefused
+from django_statekit.charts.values import scrub
+from django_statekit.tables import Entry
+
+from . import access, statements
+from .binding import Binding, write_database
+from .commit import Cause, commit, complete
+from .digest import digest
+from .firing import fire_overdue
+from .row import LockedRow, lock_row, require_saved, row_in_step
+
+T = TypeVar("T")
+
+REASON_LENGTH = 10_000
+
+
+def checked_reason(event: str, reason: object) -> str:
+    text = scrub(str(reason or ""))
+    if len(text) > REASON_LENGTH:
+        problem = f"The reason is longer than the limit of {REASON_LENGTH:,} characters."
+        errors = {"reason": [problem]}
+        raise EventRefused(f'"{event}" was not sent. {problem}', "invalid_payload", errors=errors)
+    return text
+
+
+@dataclass(slots=True)
+class Command:
+    """An event on its way to one row or many. `external` applies the rules for outside callers."""
+
+    binding: Binding
+    event: str
+    payload: Any = None
+    actor: Any = None
+    key: object = None
+    reason: str = ""
+    version: int | None = None
+    external: bool = False
+
+    def __post_init__(self) -> None:
+        self.event = access.known_event(self.binding.machine, self.event, self.external)
+        self.reason = checked_reason(self.event, self.reason)
+
+    def deliver(self, row: LockedRow) -> Entry | Exception:
+        """Apply the event. An error is returned, not raised, if timers before it must stay."""
+        binding, machine = self.binding, self.binding.machine
+        if not access.may_send(machine, self.event, self.actor, row.instance, self.external):
+            raise access.not_permitted(machine, self.event, self.actor, row.instance)
+        payload, stored = machine.parse(self.event, self.payload)
+        cause = Cause(self.event, access.identify(self.actor), stored, self.reason)
+        if self.key is not None and self.key != "" and (earlier := self._replay(row, cause)):
+            return earlier
+        found_at = row.record(binding).version
+        complete(row, binding)
+        if not (row.record(binding).snapshot.timers and fire_overdue(row, binding)):
+            # Starting or adopting a row is no news to a caller who saw it just before.
+            return self._apply(row, payload, cause, found_at)
+        try:
+            with row.savepoint():
+                return self._apply(row, payload, cause, None)
+        except Exception as error:
+            if row.is_lost():
+                raise
+            return error
+
+    def deliver_or_raise(self, row: LockedRow) -> None:
+        if isinstance(outcome := self.deliver(row), Exception):
+            raise outcome
+
+    def _replay(self, row: LockedRow, cause: Cause) -> Entry | None:
+        record = row.record(self.binding)
+        cause.key_hash = digest(record.object_id, record.run, str(self.key))
+        payload = json.dumps(cause.stored_payload, sort_keys=True)
+        cause.request_hash = digest(self.event, payload, cause.actor.kind, cause.actor.key)
+        row.writes.flush()
+        key_field: Any = Entry._meta.get_field("key_hash")
+        found, _ = statements.select(row.db, Entry, key_field, [cause.key_hash], "none")
+        if not found:
+            return None
+        if found[0].request_hash != cause.request_hash:
+            raise EventRefused(
+                f"This key was already used on {row} with another event, payload or actor. "
+                "Use a new key for a new request.",
+                "key_reused",
+            )
+        found[0].replayed = True
+        return found[0]
+
+    def _apply(self, row: LockedRow, payload: Any, cause: Cause, also: int | None) -> Entry:
+        record = row.record(self.binding)
+        if self.version is not None and self.version not in (record.version, also):
+            raise EventRefused(
+                f'{row} has changed: it is at version {record.version}, in "{record.value}", not '
+                f"at version {self.version}. Reload it and decide again.",
+                "version_conflict",
+            )
+        result = self.binding.machine.apply(
+            record.snapshot,
+            self.event,
+            payload,
+            cause.stored_payload,
+            row.instance,
+            self.actor,
+            row.now,
+        )
+        return commit(row, self.binding, result, cause)
+
+
+def send(instance: Model, command: Command) -> Entry | None:
+    binding, db = command.binding, write_database(instance)
+    try:
+        if row := row_in_step(db, binding, instance):
+            row.queued.append(command.deliver_or_raise)
+            return None
+        outcome = under_lock(db, binding, instance, command.deliver)
+        if isinstance(outcome, Exception):
+            raise outcome
+    except EventRefused as refusal:
+        metrics.refusal(binding.machine.name, refusal.code)
+        raise
+    return outcome
+
+
+def under_lock(db: str, binding: Binding, caller: Model, work: Callable[[LockedRow], T]) -> T:
+    """Do `work` on the caller's row, freshly read, then bring the caller's instance up to date."""
+    key = require_saved(binding, caller)
+    connection = connections[db]
+    is_outermost = not connection.in_atomic_block and connection.get_autocommit()
+    with transaction.atomic(using=db):
+        row = lock_row(db, binding, type(caller), key)
+        if is_outermost:
+            # Ahead of the project's own callbacks, which may read the instance or raise.
+            connection.on_commit(lambda: row.copy_to(caller))
+        with row:
+            outcome = work(row)
+        row.writes.flush()
+    if not is_outermost:
+        row.copy_to(caller)
+    return outcome

@@ -1,0 +1,159 @@
+"""The few statements that every step needs, built once.
+
+Building SQL costs the ORM more than the database takes to run it. Django's compiler still writes
+the SELECT, and fields still convert every value.
+"""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from django.conf import settings
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Field, Model, QuerySet
+from django.db.models.expressions import RawSQL
+
+from . import clock
+
+M = TypeVar("M", bound=Model)
+AnyField: TypeAlias = "Field[Any, Any]"
+Lock = Literal["wait", "skip", "none"]
+
+_KEYS = "statekit_keys"
+# A reading is taken when the statement starts, so one that waited longer than this is stale.
+_LONG_WAIT = 0.25
+
+
+@dataclass(frozen=True)
+class _Select:
+    before_keys: str
+    after_keys: str
+    attnames: list[str]
+    converters: list[tuple[int, list[Any], Any]]
+
+
+@cache
+def _compile_select(db: str, model: type[Model], key: AnyField, lock: Lock, tz: bool) -> _Select:
+    connection = connections[db]
+    # Not a manager: a project's may filter, join or annotate.
+    rows = QuerySet(model, using=db).filter(**{f"{key.attname}__in": RawSQL(_KEYS, ())})
+    if lock != "none":
+        rows = rows.select_for_update(
+            skip_locked=lock == "skip" and connection.features.has_select_for_update_skip_locked,
+            # A full lock would hold up inserts of rows that refer to this one.
+            no_key=connection.features.has_select_for_no_key_update,
+        )
+    rows = rows.annotate(statekit_now=RawSQL(clock.NOW_SQL.get(connection.vendor, "NULL"), ()))
+    compiler = rows.order_by(key.attname).query.get_compiler(db)
+    before_keys, after_keys = compiler.as_sql()[0].split(_KEYS)
+    columns = [column for column, _, _ in compiler.select[:-1]]
+    converters = [(i, *found) for i, found in compiler.get_converters(columns).items()]
+    return _Select(before_keys, after_keys, [c.target.attname for c in columns], converters)
+
+
+def select(
+    db: str, model: type[M], key: AnyField, keys: Sequence[Any], lock: Lock
+) -> tuple[list[M], datetime]:
+    """The rows with these keys, locked in key order, and the database's time."""
+    connection = connections[db]
+    plan = _compile_select(db, model, key, lock, settings.USE_TZ)
+    sql = plan.before_keys + ", ".join(["%s"] * len(keys)) + plan.after_keys
+    started = time.monotonic()
+    with connection.cursor() as cursor:
+        if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):
+            # SQLite has no row locks. A write that matches nothing takes the database's.
+            table, column = map(connection.ops.quote_name, (key.model._meta.db_table, key.column))
+            cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0")
+        cursor.execute(sql, [key.get_db_prep_value(value, connection) for value in keys])
+        rows = cursor.fetchall()
+    if not rows or rows[-1][-1] is None:
+        now = clock.estimate(db)
+    elif time.monotonic() - started > _LONG_WAIT:
+        now = clock.read(db)
+    else:
+        now = clock.observe(db, rows[-1][-1])
+    found = []
+    for row in rows:
+        values = list(row[:-1])
+        for index, converters, column in plan.converters:
+            for convert in converters:
+                values[index] = convert(values[index], column, connection)
+        found.append(model.from_db(db, plan.attnames, values))
+    return found, now
+
+
+def begins_immediately(connection: BaseDatabaseWrapper) -> bool:
+    """Whether SQLite takes its write lock when a transaction starts."""
+    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+    return mode.upper() in ("IMMEDIATE", "EXCLUSIVE")
+
+
+@dataclass(slots=True)
+class Write:
+    """One kind of change to one table. For an update or delete, each row ends with its key."""
+
+    verb: Literal["insert", "update", "delete"]
+    model: type[Model]
+    fields: tuple[AnyField, ...]
+    rows: list[Sequence[Any]]
+
+
+def insert(instances: Sequence[Model]) -> Write:
+    model = type(instances[0])
+    fields = tuple(model._meta.concrete_fields)
+    rows: list[Sequence[Any]] = [[i.__dict__[f.attname] for f in fields] for i in instances]
+    return Write("insert", model, fields, rows)
+
+
+def update(model: type[Model], fields: Iterable[AnyField], rows: list[Sequence[Any]]) -> Write:
+    return Write("update", model, (*fields, model._meta.pk), rows)
+
+
+def delete(model: type[Model], keys: Iterable[Any]) -> Write:
+    return Write("delete", model, (model._meta.pk,), [(key,) for key in keys])
+
+
+@cache
+def _write_sql(db: str, verb: str, model: type[Model], fields: tuple[AnyField, ...]) -> str:
+    quote = connections[db].ops.quote_name
+    table = quote(model._meta.db_table)
+    columns = [quote(str(field.column)) for field in fields]
+    if verb == "insert":
+        slots = ", ".join(["%s"] * len(columns))
+        return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({slots})"
+    if verb == "update":
+        changes = ", ".join(f"{column} = %s" for column in columns[:-1])
+        return f"UPDATE {table} SET {changes} WHERE {columns[-1]} = %s"
+    return f"DELETE FROM {table} WHERE {columns[-1]} = %s"
+
+
+def execute(db: str, writes: Sequence[Write]) -> None:
+    """Run writes that do not depend on each other."""
+    connection = connections[db]
+    statements = [
+        (
+            _write_sql(db, write.verb, write.model, write.fields),
+            [
+                [f.get_db_prep_save(v, connection) for f, v in zip(write.fields, row, strict=True)]
+                for row in write.rows
+            ],
+        )
+        for write in writes
+    ]
+    with connection.cursor() as cursor:
+        if connection.vendor == "postgresql" and all(len(rows) == 1 for _, rows in statements):
+            # One round trip for them all.
+            *others, (last, _) = statements
+            parts = ", ".join(f"w{n} AS ({sql})" for n, (sql, _) in enumerate(others))
+            values = [value for _, rows in statements for value in rows[0]]
+            cursor.execute(f"WITH {parts} {last}" if others else last, values)
+            return
+        for sql, rows in statements:
+            if len(rows) == 1:
+                cursor.execute(sql, rows[0])
+            else:
+                cursor.executemany(sql, rows)

@@ -1,0 +1,151 @@
+"""Running due timers and results: lock the rows that are free, then read their jobs again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple, TypeGuard
+from uuid import UUID
+
+from django.db import transaction
+from django.db.models import Model, QuerySet
+
+from django_statekit.charts.errors import Stranded
+from django_statekit.tables import Job
+
+from . import lifecycle, statements
+from .batches import Batch
+from .binding import Binding, find_binding
+from .commit import complete
+from .firing import apply_result, fire_overdue
+from .row import LockedRow
+from .writes import Writes
+
+
+class Candidate(NamedTuple):
+    """A job as it looked without a lock."""
+
+    id: UUID
+    due_at: datetime
+    machine: str
+    model: str
+    object_id: str
+
+
+def is_due(job: Job | None, lane: str, now: datetime) -> TypeGuard[Job]:
+    return job is not None and job.lane == lane and job.due_at is not None and job.due_at <= now
+
+
+def run_steps(db: str, candidates: Iterable[Candidate]) -> int:
+    """Returns how many were dealt with. The others' rows are busy."""
+    groups: dict[tuple[str, str], list[Candidate]] = defaultdict(list)
+    for candidate in candidates:
+        groups[candidate.machine, candidate.model].append(candidate)
+    done = 0
+    for (label, model), group in groups.items():
+        if binding := find_binding(label):
+            done += _Group(db, binding, group).run(binding.subclass(model))
+        else:
+            why = f'No model has the field "{label}". If it was renamed, use RenameMachine.'
+            done += _without_row(db, [c.id for c in group], _parker(why))
+    return done
+
+
+def _parker(why: str) -> Callable[[Writes, Job, datetime], None]:
+    return lambda writes, job, now: lifecycle.park(writes, job, now, why)
+
+
+def _discard(writes: Writes, job: Job, now: datetime) -> None:
+    if job.kind == Job.Kind.TIMER:
+        writes.drop_job(job.id)
+    else:
+        lifecycle.abandon(writes, job, now)
+
+
+def _without_row(
+    db: str, ids: Sequence[UUID], change: Callable[[Writes, Job, datetime], None]
+) -> int:
+    with transaction.atomic(using=db):
+        writes = Writes(db)
+        jobs, now = statements.select(db, Job, Job._meta.pk, ids, "skip")
+        for job in jobs:
+            if is_due(job, Job.Lane.STEPS, now):
+                change(writes, job, now)
+        writes.flush()
+    return len(jobs)
+
+
+class _Group:
+    """The candidates of one model's rows."""
+
+    def __init__(self, db: str, binding: Binding, candidates: Iterable[Candidate]) -> None:
+        self.db = db
+        self.binding = binding
+        self.ids: dict[object, list[UUID]] = defaultdict(list)
+        for candidate in candidates:
+            self.ids[binding.key_from(candidate.object_id)].append(candidate.id)
+
+    def run(self, model: type[Model], keys: Sequence[object] | None = None) -> int:
+        keys = list(self.ids) if keys is None else keys
+        self.batch = Batch(self.db, self.binding, model, self.work, self.read_jobs, "skip")
+        outcomes = self.batch.run(keys)
+        done = 0
+        for key, outcome in outcomes.items():
+            done += len(self.ids[key])
+            if isinstance(outcome, Exception):
+                self.note_failure(key, outcome)
+        unseen = [key for key in keys if key not in outcomes]
+        if not unseen:
+            return done
+        # A row that was skipped is busy, not deleted.
+        pk = self.binding.model._meta.pk.attname
+        busy = QuerySet(model, using=self.db).filter(**{f"{pk}__in": unseen})
+        present = set(busy.values_list(pk, flat=True))
+        if not (gone := [key for key in unseen if key not in present]):
+            return done
+        if model is not self.binding.model:
+            return done + self.run(self.binding.model, gone)
+        return done + _without_row(self.db, [i for key in gone for i in self.ids[key]], _discard)
+
+    def note_failure(self, key: object, error: Exception) -> None:
+        if isinstance(error, Stranded):
+            _without_row(self.db, self.ids[key], _parker(str(error)))
+        else:
+            _without_row(
+                self.db,
+                self.ids[key],
+                lambda w, job, now: lifecycle.step_raised(w, job, now, error),
+            )
+
+    def ids_of(self, row: LockedRow) -> list[UUID]:
+        return self.ids[self.binding.key_of(row.instance)]
+
+    def read_jobs(self, rows: list[LockedRow]) -> list[LockedRow]:
+        ids = [job_id for row in rows for job_id in self.ids_of(row)]
+        # On MySQL a key that differs only by case finds a row that has no jobs here.
+        found = statements.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
+        jobs = {job.id: job for job in found}
+        for row in rows:
+            row.jobs = {job_id: jobs.get(job_id) for job_id in self.ids_of(row)}
+        return [row for row in rows if row.jobs]
+
+    def work(self, row: LockedRow) -> None:
+        binding, contain = self.binding, self.batch.alone
+        chart = binding.machine.chart
+        waiting = set(row.record(binding).jobs.values())
+        complete(row, binding)
+        fire_overdue(row, binding, contain=contain)
+        for job_id in self.ids_of(row):
+            record = row.record(binding)
+            is_current = job_id.hex in record.jobs.values()
+            if job_id.hex in waiting and not is_current:
+                continue  # A step above has dealt with it.
+            if not is_due(job := row.job(job_id), Job.Lane.STEPS, row.now):
+                continue
+            if not is_current:
+                _discard(row.writes, job, row.now)
+            elif job.name in chart.invocations:
+                apply_result(row, binding, job, contain=contain)
+            elif job.name not in chart.timers:
+                lifecycle.park(row.writes, job, row.now, f'The chart has no "{job.name}".')
+            elif (due := record.snapshot.timers[job.name].pending) and due > row.now:
+                lifecycle.schedule(row.writes, job, due)

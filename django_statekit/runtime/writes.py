@@ -1,0 +1,100 @@
+"""What a transaction has yet to write, and what it does after its commit."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+from uuid import UUID
+
+from django.db import connections
+from django.db.models import Model
+
+from django_statekit.tables import Entry, Job
+
+from . import statements, waking
+from .logs import log_error
+from .statements import AnyField
+
+
+class Writes:
+    """Collects the changes of one step or a whole batch, to send in few statements."""
+
+    def __init__(self, db: str) -> None:
+        self.db = db
+        self.flushing = False
+        self.clear()
+
+    def clear(self) -> None:
+        self._changes: dict[tuple[type[Model], Any], dict[AnyField, Any]] = {}
+        self._entries: list[Entry] = []
+        self._jobs: dict[UUID, Job] = {}
+        self._dropped: set[UUID] = set()
+        self._wakes: set[waking.Wake] = set()
+        self._callbacks: list[Callable[[], object]] = []
+
+    def change(self, model: type[Model], key: Any, values: dict[AnyField, Any]) -> None:
+        self._changes.setdefault((model, key), {}).update(values)
+
+    def add_entry(self, entry: Entry) -> None:
+        self._entries.append(entry)
+
+    def add_job(self, job: Job) -> None:
+        self._jobs[job.id] = job
+        self.wake_for(job)
+
+    def change_job(self, job: Job, **values: Any) -> None:
+        """Call with the job locked."""
+        vars(job).update(values)
+        fields: dict[Any, Any] = {Job._meta.get_field(name): v for name, v in values.items()}
+        if job.id not in self._jobs:
+            self.change(Job, job.id, fields)
+        if "due_at" in values and job.status == Job.Status.PENDING:
+            self.wake_for(job)
+
+    def drop_job(self, job_id: UUID) -> None:
+        self._changes.pop((Job, job_id), None)
+        if self._jobs.pop(job_id, None) is None:
+            self._dropped.add(job_id)
+
+    def wake_for(self, job: Job) -> None:
+        if job.due_at:
+            queue = job.queue if job.lane == Job.Lane.CALLS else ""
+            self._wakes.add(waking.Wake(job.lane, queue, job.due_at))
+
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+
+    def flush(self) -> None:
+        self.flushing = True
+        try:
+            if writes := list(self._statements()):
+                statements.execute(self.db, writes)
+        finally:
+            self.flushing = False
+        callbacks, wakes = self._callbacks, self._wakes
+        if wakes:
+            callbacks.append(lambda: waking.wake(self.db, wakes))
+        if callbacks:
+            connections[self.db].on_commit(lambda: _run_all(callbacks))
+        self.clear()
+
+    def _statements(self) -> Iterable[statements.Write]:
+        alike: dict[Any, list[Sequence[Any]]] = defaultdict(list)
+        for (model, key), values in self._changes.items():
+            alike[model, tuple(values)].append((*values.values(), key))
+        for (model, fields), rows in alike.items():
+            yield statements.update(model, fields, rows)
+        if self._dropped:
+            yield statements.delete(Job, self._dropped)
+        if self._jobs:
+            yield statements.insert(list(self._jobs.values()))
+        if self._entries:
+            yield statements.insert(self._entries)
+
+
+def _run_all(callbacks: Iterable[Callable[[], object]]) -> None:
+    # The step is committed, so nothing here may make it look as if it had failed.
+    for callback in callbacks:
+        try:
+            callback()
+        except Exception as error:
+            log_error("Work after a commit failed", error)

@@ -1,0 +1,154 @@
+"""The library's tables. They live on the database of the rows that they describe."""
+
+from typing import NamedTuple
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from .columns import UTCField, ValueField, new_id
+
+
+class Actor(NamedTuple):
+    """Who sent an event, kept as text so that history outlives the account."""
+
+    kind: str  # a model's label, "system", "anonymous" or "name"
+    key: str
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class OfRow(models.Model):
+    """Belongs to one machine on one row. A key that is used again starts a new run."""
+
+    id = models.UUIDField(primary_key=True, default=new_id, editable=False)
+    machine = models.CharField(_("machine"), max_length=255)  # "shop.order.state"
+    object_id = models.CharField(_("row"), max_length=255)
+    run = models.CharField(max_length=16)
+
+    class Meta:
+        abstract = True
+
+
+class Entry(OfRow):
+    """One step in a row's history."""
+
+    version = models.PositiveBigIntegerField(_("version"))
+    event = models.TextField(_("event"))
+    source = models.TextField(_("from"), blank=True)
+    target = models.TextField(_("to"), blank=True)
+    payload = ValueField(_("payload"), null=True, blank=True)
+    outputs = ValueField(_("outputs"), null=True, blank=True)  # [name, payload] pairs
+    actor_kind = models.CharField(max_length=255, blank=True)
+    actor_key = models.CharField(max_length=255, blank=True)
+    actor_label = models.CharField(max_length=255, blank=True)
+    reason = models.TextField(_("reason"), blank=True)
+    key_hash = models.CharField(max_length=64, null=True, blank=True, unique=True)
+    request_hash = models.CharField(max_length=64, blank=True)
+    stayed = models.FloatField(null=True, blank=True)  # seconds in `source`, if this step left it
+    created_at = models.DateTimeField(_("time"))
+
+    replayed = False
+
+    class Meta:
+        verbose_name = _("history entry")
+        verbose_name_plural = _("history entries")
+        default_permissions = ("view",)
+        constraints = (
+            models.UniqueConstraint(
+                fields=["object_id", "run", "version"], name="statekit_entry_version"
+            ),
+        )
+        indexes = (models.Index(fields=["machine", "created_at"], name="statekit_entry_period"),)
+
+    def __str__(self) -> str:
+        return f"{self.machine} {self.object_id} v{self.version}: {self.event}"
+
+    @property
+    def actor(self) -> Actor | None:
+        return Actor(self.actor_kind, self.actor_key, self.actor_label) if self.actor_kind else None
+
+
+class Job(OfRow):
+    """Work that a step left to do. It is runnable from `due_at`, and never while that is NULL."""
+
+    class Kind(models.TextChoices):
+        TIMER = "timer", _("timer")
+        INVOCATION = "invocation", _("invocation")
+        COMPENSATION = "compensation", _("compensation")
+        OUTPUT = "output", _("output")
+        MESSAGE = "message", _("message")
+
+    class Status(models.TextChoices):
+        PENDING = "pending", _("pending")
+        RUNNING = "running", _("running")  # `due_at` is the end of its lease
+        WAITING = "waiting", _("waiting its turn")
+        PARKED = "parked", _("parked")  # the chart has no place for it; looked at again later
+        FAILED = "failed", _("failed")  # until an operator retries or discards it
+        APPLIED = "applied", _("applied")
+        ABANDONED = "abandoned", _("abandoned")
+
+    class Lane(models.TextChoices):
+        """Slow calls never share a batch with timers."""
+
+        STEPS = "steps"  # runs under the row's lock
+        CALLS = "calls"  # runs outside any transaction
+
+    class Effect(models.TextChoices):
+        """What is known to have happened outside the database."""
+
+        NONE = ""
+        UNKNOWN = "unknown"  # an attempt was cut off
+        LATE = "late"  # an attempt succeeded after losing its lease
+        DONE = "done"  # an attempt succeeded in time
+        REFUSED = "refused"  # a message reached its row, which refused it
+
+    FINISHED = (Status.APPLIED, Status.ABANDONED)
+
+    model = models.CharField(max_length=255, blank=True)  # the row's class, if a subclass
+    kind = models.CharField(_("kind"), max_length=16, choices=Kind)
+    name = models.TextField(_("name"))
+    position = models.PositiveBigIntegerField(default=0)  # orders outputs and messages
+    status = models.CharField(_("status"), max_length=16, choices=Status, default="pending")
+    lane = models.CharField(max_length=8, choices=Lane)
+    queue = models.CharField(_("queue"), max_length=255, blank=True)
+    due_at = UTCField(_("due"), null=True, blank=True)
+    attempts = models.PositiveIntegerField(_("attempts"), default=0)
+    step_failures = models.PositiveIntegerField(default=0)
+    token = models.CharField(max_length=16, blank=True)  # names the attempt that holds the lease
+    effect = models.CharField(max_length=8, choices=Effect, blank=True)
+    abandoned = models.BooleanField(default=False)  # its state has been left
+    unique_key = models.CharField(max_length=64, null=True, blank=True, unique=True)
+    data = models.JSONField(null=True, blank=True)  # what to call it with, in stored form
+    result = models.JSONField(null=True, blank=True)  # {"value": ...} and {"error": ...}
+    last_error = models.TextField(_("last error"), blank=True)
+    created_at = UTCField(_("created"))
+    started_at = UTCField(null=True, blank=True)
+
+    class Meta:
+        verbose_name = _("job")
+        verbose_name_plural = _("jobs")
+        default_permissions = ("view", "change")
+        permissions = (("force_state", _("Can force a row into a state")),)
+        indexes = (
+            models.Index(fields=["lane", "due_at", "id"], name="statekit_job_due"),
+            models.Index(fields=["object_id", "run", "position"], name="statekit_job_row"),
+        )
+
+    def __str__(self) -> str:
+        return f'{self.kind} "{self.name}" of {self.machine} {self.object_id}'
+
+
+class Circuit(models.Model):
+    """The failure count that `ThrottleErrors` shares between workers."""
+
+    key_hash = models.CharField(max_length=64, primary_key=True)
+    failures = models.PositiveIntegerField(default=0)
+    open_until = UTCField(null=True, blank=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key_hash

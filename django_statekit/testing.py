@@ -1,0 +1,75 @@
+"""Helpers for a project's own tests."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeVar
+
+from django.db import connections
+from django.db.models import Model
+from django.test.testcases import DatabaseOperationForbidden, TestCase
+
+from .charts.clock import VirtualClock
+from .charts.definition import SYSTEM
+from .runtime import clock, operator, worker
+from .runtime.binding import binding_of, write_database
+from .runtime.databases import candidate_databases, is_served
+from .runtime.sending import under_lock
+from .tables import Job
+
+__all__ = ["place", "virtual_time"]
+
+M = TypeVar("M", bound=Model)
+
+
+class _Jobs:
+    """The jobs of every database that the test may use, as work for a virtual clock."""
+
+    def __init__(self) -> None:
+        self.databases = []
+        for db in candidate_databases():
+            with suppress(DatabaseOperationForbidden):
+                connections[db].cursor().close()
+                if is_served(db):
+                    self.databases.append(db)
+
+    def next_due(self) -> datetime | None:
+        times = (worker.next_due(db, lane) for db in self.databases for lane in Job.Lane.values)
+        return min(filter(None, times), default=None)
+
+    def run_due(self) -> None:
+        for db in self.databases:
+            # A test's transaction never commits, but a worker's would have.
+            earlier = len(connections[db].run_on_commit)
+            with TestCase.captureOnCommitCallbacks(using=db, execute=True):
+                worker.run_round(db)
+            del connections[db].run_on_commit[earlier:]
+
+
+@contextmanager
+def virtual_time(start: datetime | None = None) -> Iterator[VirtualClock]:
+    """Stop the machines' clock. `advance()` runs whatever falls due, in order, with no broker."""
+    virtual, outer = VirtualClock(start or (clock.virtual and clock.virtual())), clock.virtual
+    virtual.attach(_Jobs())
+    clock.virtual = virtual.now
+    try:
+        yield virtual
+    finally:
+        clock.virtual = outer
+
+
+def place(instance: M, state: str, *, context: Any = None, field: str | None = None) -> M:
+    """Put a stored row in a state with its timers and invocations, running no guard or action."""
+    binding = binding_of(type(instance), field)
+    work = partial(
+        operator.force,
+        binding=binding,
+        state=state,
+        actor=SYSTEM,
+        reason="Placed by a test.",
+        settle=False,
+        context=context,
+    )
+    under_lock(write_database(instance), binding, instance, work)
+    return instance

@@ -1,0 +1,40 @@
+import pytest
+from django.db.models.signals import post_save
+
+from django_statekit.runtime.binding import binding_of
+from django_statekit.testing import virtual_time
+from tests.app.models import Thing
+
+
+@pytest.fixture
+def clock(db):
+    with virtual_time() as clock:
+        yield clock
+
+
+@pytest.fixture
+def mount(db, monkeypatch):
+    """Puts a chart written in a test on the `Thing` model, as a deploy would."""
+
+    def mount(machine, model=Thing):
+        binding = binding_of(model)
+        changed = type(binding)(machine, binding.field, binding.data_field)
+        monkeypatch.setattr(binding.field, "machine", machine)
+        for name, value in vars(changed).items():
+            monkeypatch.setattr(binding, name, value)
+        return model
+
+    return mount
+
+
+@pytest.fixture(params=["compiled", "save"])
+def write_path(request):
+    """Runs a test on both ways of writing a step. Any receiver makes a step call save()."""
+
+    def receiver(**kwargs):
+        pass
+
+    if request.param == "save":
+        post_save.connect(receiver)
+    yield
+    post_save.disconnect(receiver)
