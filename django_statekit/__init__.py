@@ -3,6 +3,7 @@
 from .charts.clock import VirtualClock
 from .charts.definition import SYSTEM, At, Event, Final, History, Invoke, Parallel, State, To
 from .charts.errors import ChartError, EventRefused, NeverSettles, Stranded, Unstorable
+from .charts.executor import Executor
 from .charts.machine import Machine
 from .charts.snapshot import Result, Snapshot
 from .charts.step import Refuse, Step
@@ -15,6 +16,7 @@ __all__ = [
     "ChartError",
     "Event",
     "EventRefused",
+    "Executor",
     "Final",
     "History",
     "Invoke",

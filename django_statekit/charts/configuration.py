@@ -9,16 +9,19 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
 from .definition import History
-from .nodes import Chart, Node, Transition
+from .nodes import Chart, Node, Transition, is_wildcard
 
 Memory = Mapping[str, Sequence[str]]  # the paths that each history state remembers
 
 ALWAYS = ""
 _CACHE_SIZE = 2048
+# A configuration weighs as much as its states, plus a fixed part.
+_CACHE_WEIGHT, _FIXED_WEIGHT = 200_000, 20
 _document_order = attrgetter("order")
 
 
@@ -34,17 +37,21 @@ class Configurations:
     def __init__(self, chart: Chart) -> None:
         self.chart = chart
         self._by_value: dict[str, Configuration] = {}
+        self._weight = 0
         self.initial = self.complete([])
 
     def of(self, nodes: Iterable[Node]) -> Configuration:
         made = Configuration(self, nodes)
         if known := self._by_value.get(made.value):
             return known
-        if len(self._by_value) >= _CACHE_SIZE:
+        if self._weight > _CACHE_WEIGHT:
+            evicted, self._by_value, self._weight = self._by_value, {}, 0
             # Plans link configurations to each other, which would keep the evicted ones alive.
-            for evicted in list(self._by_value.values()):
-                evicted.plans.clear()
-        _keep(self._by_value, made.value, made)
+            for configuration in list(evicted.values()):
+                configuration.plans.clear()
+                configuration.choices.clear()
+        self._weight += len(made.nodes) + _FIXED_WEIGHT
+        self._by_value[made.value] = made
         return made
 
     def complete(self, nodes: Iterable[Node]) -> Configuration:
@@ -74,6 +81,22 @@ class Configurations:
         return None if nodes is None else self.complete(nodes)
 
 
+class Choices:
+    """For each leaf, the transitions to try in turn: its own, then its ancestors'."""
+
+    __slots__ = ("chains", "only", "unguarded")
+
+    def __init__(self, chains: Iterable[tuple[Transition, ...]]) -> None:
+        self.chains = tuple(chains)
+        self.only = self.chains[0] if len(self.chains) == 1 else None
+        first = tuple(dict.fromkeys(chain[0] for chain in self.chains))
+        # What is selected, if no guard has a say.
+        self.unguarded = None if any(t.guard is not None for t in first) else first
+
+    def __bool__(self) -> bool:
+        return bool(self.chains)
+
+
 class Configuration:
     def __init__(self, family: Configurations, nodes: Iterable[Node]) -> None:
         self.family = family
@@ -86,28 +109,41 @@ class Configuration:
         self.has_always = not self.done and any(node.always for node in self.nodes)
         self.timers = tuple(timer for node in self.nodes for timer in node.timers)
         self.plans: dict[tuple[Transition, ...], Plan] = {}
-        self.choices: dict[str, tuple[tuple[Transition, ...], ...]] = {}
+        self.choices: dict[str, Choices] = {}
+        self._handlers: dict[str, list[Node]] | None = None
 
     def inside(self, node: Node) -> tuple[Node, ...]:
         """The active proper descendants of a state."""
         start = bisect_right(self.nodes, node.order, key=_document_order)
         return self.nodes[start : bisect_right(self.nodes, node.last, key=_document_order)]
 
-    def choices_for(self, event: str) -> tuple[tuple[Transition, ...], ...]:
-        """For each leaf, the transitions to try in turn: its own, then its ancestors'."""
+    def choices_for(self, event: str) -> Choices:
         if (known := self.choices.get(event)) is not None:
             return known
-        chains: dict[tuple[Transition, ...], None] = {}
-        for leaf in () if self.done else self.leaf_nodes:
-            chain = tuple(
-                transition
-                for node in (leaf, *leaf.ancestors())
-                for transition in (node.always if event == ALWAYS else node.candidates(event))
-            )
-            if chain:
-                chains[chain] = None
-        _keep(self.choices, event, found := tuple(chains))
+        own = {
+            node: node.always if event == ALWAYS else node.candidates(event)
+            for node in self._might_handle(event)
+        }
+        below = {node for top in own if own[top] for node in (top, *self.inside(top))}
+        chains = dict.fromkeys(
+            tuple(t for node in (leaf, *leaf.ancestors()) for t in own.get(node, ()))
+            for leaf in sorted(below, key=_document_order)
+            if not leaf.children
+        )
+        _keep(self.choices, event, found := Choices(chains))
         return found
+
+    def _might_handle(self, event: str) -> Sequence[Node]:
+        """Indexed, since each of many regions may raise a done event of its own."""
+        if self._handlers is None:
+            handlers: dict[str, list[Node]] = {}
+            for node in () if self.done else self.nodes:
+                for key in node.on:
+                    handlers.setdefault("*" if is_wildcard(key) else key, []).append(node)
+                if node.always:
+                    handlers.setdefault(ALWAYS, []).append(node)
+            self._handlers = handlers
+        return [*self._handlers.get(event, ()), *self._handlers.get("*", ())]
 
     def plan(self, selected: tuple[Transition, ...], memory: Memory) -> Plan:
         if known := self.plans.get(selected):
@@ -143,11 +179,10 @@ def _plan(
     entered: Iterable[Node],
 ) -> Plan:
     ordered = tuple(sorted(entered, key=_document_order))
-    active = set(target.nodes).difference(ordered)
+    active = set(target.nodes)
     entering = []
-    for node in ordered:
-        active.add(node)
-        finished = _finished_by(node, active) if node.kind == "final" else ()
+    for node, following in zip_longest(ordered, ordered[1:]):
+        finished = _finished_by(node, following, active) if node.kind == "final" else ()
         if finished or node.entry or node.timers or node.invocations:
             entering.append((node, finished))
     exits = tuple(action for node in exited for action in node.exit)
@@ -157,17 +192,18 @@ def _plan(
 
 def _is_finished(node: Node, active: frozenset[Node] | set[Node]) -> bool:
     if node.kind == "parallel":
-        # From the end: regions are entered in order, so an unfinished one is found at once.
-        return all(_is_finished(region, active) for region in reversed(node.children.values()))
+        return all(_is_finished(region, active) for region in node.children.values())
     if node.kind == "final":
         return node in active
     return any(final in active for final in node.finals)
 
 
-def _finished_by(final: Node, active: set[Node]) -> tuple[str, ...]:
+def _finished_by(final: Node, following: Node | None, active: set[Node]) -> tuple[str, ...]:
     """The done events that entering a final state raises, innermost first."""
     events = []
     for node in final.ancestors():
+        if following and node.contains(following):
+            break  # not all of it has been entered yet
         counts = node is final.parent or node.kind == "parallel"
         if node.parent is None or not counts or not _is_finished(node, active):
             break
@@ -240,8 +276,9 @@ class _Planner:
             hidden = {node for transition in selected for node in transition.source.ancestors()}
             selected = [transition for transition in selected if transition.source not in hidden]
         domains = {transition: self.domain(transition) for transition in selected}
-        taken = self.without_conflicts({t: self.exit_set(t, domains[t]) for t in selected})
-        exited = sorted(set().union(*taken.values()), key=_document_order, reverse=True)
+        taken = self.without_conflicts(domains)
+        leaving = {node for t in taken if t.targets for node in self.exit_set(domains[t])}
+        exited = sorted(leaving, key=_document_order, reverse=True)
         remembered = {
             history.path: self.to_remember(node, history)
             for node in exited
@@ -269,24 +306,30 @@ class _Planner:
                 return node
         return None if transition.reenter else self.chart.root
 
-    def exit_set(self, transition: Transition, domain: Node | None) -> set[Node]:
-        if not transition.targets:
-            return set()
-        return set(self.source.inside(domain) if domain else self.source.nodes)
+    def exit_set(self, domain: Node | None) -> tuple[Node, ...]:
+        return self.source.inside(domain) if domain else self.source.nodes
 
-    @staticmethod
-    def without_conflicts(exits: dict[Transition, set[Node]]) -> dict[Transition, set[Node]]:
+    def without_conflicts(self, domains: dict[Transition, Node | None]) -> list[Transition]:
         """Of two that leave the same state, a descendant's wins, and otherwise the earlier."""
-        taken: dict[Transition, set[Node]] = {}
-        leaver: dict[Node, Transition] = {}
-        for transition, leaves in exits.items():
-            rivals = {leaver[node] for node in leaves if leaver.get(node) in taken}
-            if all(rival.source.contains(transition.source) for rival in rivals):
-                for rival in rivals:
+        taken: dict[Transition, None] = {}
+        # Their domains are disjoint and in document order, so rivals are always at the end.
+        leavers: list[tuple[Transition, Node]] = []
+        for transition, inner in domains.items():
+            domain = inner or self.chart.root
+            if not transition.targets or not domain.children:
+                taken[transition] = None
+                continue
+            keep = len(leavers)
+            while keep and leavers[keep - 1][1].last >= domain.order:
+                keep -= 1
+                if not leavers[keep][0].source.contains(transition.source):
+                    break
+            else:
+                for rival, _ in leavers[keep:]:
                     del taken[rival]
-                taken[transition] = leaves
-                leaver.update(dict.fromkeys(leaves, transition))
-        return taken
+                leavers[keep:] = [(transition, domain)]
+                taken[transition] = None
+        return list(taken)
 
     def to_remember(self, parent: Node, history: Node) -> list[str]:
         deep = isinstance(history.definition, History) and history.definition.deep

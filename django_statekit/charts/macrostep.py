@@ -7,84 +7,105 @@ from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from . import limits
-from .configuration import ALWAYS, Configuration, Memory, Plan
+from .configuration import ALWAYS, Configuration, Plan
 from .definition import At
 from .errors import ChartError, NeverSettles
-from .nodes import Invocation, Node, Timer, Transition, owner_of
+from .nodes import Invocation, Timer, Transition, owner_of
 from .shapes import ANY_PAYLOAD
 from .snapshot import Alarm, Request, Result, Snapshot
-from .step import Refuse, Step
+from .step import Refuse, Step, Work
 
 
 class Macrostep(Step):
-    """The engine behind a `Step`. It replaces its mappings, since snapshots share them."""
+    """The engine behind a `Step`. Snapshots share their mappings, so it changes only copies."""
 
-    refusal: Refuse | None = None
-    _entered: tuple[Node, ...] = ()
-    _history: Memory | None = None
-    _timers: Mapping[str, Alarm] | None = None
-    _invocations: Mapping[str, Request] | None = None
+    __slots__ = ()
 
     def select(self, event: str) -> tuple[Transition, ...]:
         """The first enabled transition for each active leaf."""
-        choices = self._configuration.choices.get(event) or self._configuration.choices_for(event)
-        selected: tuple[Transition, ...] = ()
-        refused: tuple[Transition, ...] = ()
-        for chain in choices:
+        choices = self._configuration.choices.get(event)
+        if choices is None:
+            choices = self._configuration.choices_for(event)
+        if choices.unguarded is not None:
+            return choices.unguarded
+        if choices.only is not None:
+            for transition in choices.only:
+                guard = transition.guard
+                if guard is None or (answer := guard(self)):
+                    return (transition,)
+                self._note(answer)
+            return ()
+        return self._select_across_regions(choices.chains)
+
+    def _select_across_regions(
+        self, chains: Iterable[tuple[Transition, ...]]
+    ) -> tuple[Transition, ...]:
+        # Regions share their ancestors' transitions, whose guards are asked once.
+        passed: dict[Transition, bool] = {}
+        for chain in chains:
             for transition in chain:
-                # Regions share their ancestors' transitions, whose guards are asked once.
-                if transition in selected:
+                if transition not in passed:
+                    answer = transition.guard is None or transition.guard(self)
+                    passed[transition] = bool(answer)
+                    self._note(answer)
+                if passed[transition]:
                     break
-                if transition in refused:
-                    continue
-                if transition.guard is None or (answer := transition.guard(self)):
-                    selected += (transition,)
-                    break
-                refused += (transition,)
-                if self.refusal is None and isinstance(answer, Refuse):
-                    self.refusal = answer
-        return selected
+        return tuple(transition for transition in passed if passed[transition])
+
+    def _note(self, answer: object) -> None:
+        if self.refusal is None and isinstance(answer, Refuse):
+            self.refusal = answer
 
     def take(self, selected: tuple[Transition, ...]) -> None:
         source = self._configuration
-        self.follow(source.plans.get(selected) or source.plan(selected, self.history))
+        self.follow(source.plans.get(selected) or source.plan(selected, self._history))
 
     def follow(self, plan: Plan, entry_actions: bool = True) -> None:
         """Run one microstep."""
         if plan.remembered:
-            self._history = {**self.history, **plan.remembered}
+            self._history = {**self._history, **plan.remembered}
         for action in plan.actions:
             action(self)
-        self.stop_work(plan.exited)
+        if self._work or self._before.timers or self._before.invocations:
+            self.stop_work(plan.exited)
         self._configuration = plan.target
-        self._entered += plan.entered
+        if not self._entered:
+            self._entered = plan.entered
+        elif isinstance(self._entered, list):
+            self._entered += plan.entered
+        else:
+            self._entered = [*self._entered, *plan.entered]
         for node, done_events in plan.entering:
             for action in node.entry if entry_actions else ():
                 action(self)
             self.start_timers(node.timers, None)
             self.start_invocations(node.invocations)
-            self._raised += tuple((event, None, None) for event in done_events)
+            for event in done_events:
+                self._enqueue(event)
 
     def settle(self) -> None:
         """Take `always` transitions and raised events until none is left."""
-        visited: list[Configuration] = []
-        while (self._raised or self._configuration.has_always) and not self._configuration.done:
-            selected = self.select(ALWAYS) if self._configuration.has_always else ()
-            if not selected:
-                if not self._raised:
-                    break
-                self.event, self._payload, self._stored_payload = self._raised[0]
-                self._raised = self._raised[1:]
-                selected = self.select(self.event)
-            if selected:
-                self.take(selected)
-            visited.append(self._configuration)
-            if len(visited) > limits.STEPS_PER_EVENT:
-                raise self._never_settles(visited[len(visited) // 2 :])
+        if self._raised or self._configuration.has_always:
+            self._run_microsteps()
         if self._configuration.done:
             for node in reversed(self._configuration.nodes):
                 for action in node.exit:
                     action(self)
+
+    def _run_microsteps(self) -> None:
+        visited: list[Configuration] = []
+        while not self._configuration.done:
+            selected = self.select(ALWAYS) if self._configuration.has_always else ()
+            if not selected:
+                if not self._raised:
+                    break
+                self.event, self._payload, self._stored_payload = self._raised.popleft()
+                if not (selected := self.select(self.event)):
+                    continue
+            self.take(selected)
+            visited.append(self._configuration)
+            if len(visited) > limits.STEPS_PER_EVENT:
+                raise self._never_settles(visited[len(visited) // 2 :])
 
     def run_internal(self) -> Result:
         """Run an event that the library made, which nothing has to handle."""
@@ -104,19 +125,20 @@ class Macrostep(Step):
         )
 
     @property
-    def history(self) -> Memory:
-        return self._before.history if self._history is None else self._history
-
-    @property
     def timers(self) -> Mapping[str, Alarm]:
-        return self._before.timers if self._timers is None else self._timers
+        return (self._work or self._before).timers
 
     @property
     def invocations(self) -> Mapping[str, Request]:
-        return self._before.invocations if self._invocations is None else self._invocations
+        return (self._work or self._before).invocations
+
+    def _own_work(self) -> Work:
+        if self._work is None:
+            self._work = Work(dict(self._before.timers), dict(self._before.invocations))
+        return self._work
 
     def set_alarm(self, name: str, alarm: Alarm) -> None:
-        self._timers = {**self.timers, name: alarm}
+        self._own_work().timers[name] = alarm
 
     def start_timers(self, timers: Iterable[Timer], since: datetime | None) -> None:
         for timer in timers:
@@ -127,19 +149,17 @@ class Macrostep(Step):
             given = invocation.definition.input
             stored = ANY_PAYLOAD.store(given(self) if callable(given) else given)
             request = Request(self.event, self._stored_payload, stored)
-            self._invocations = {**self.invocations, invocation.name: request}
+            self._own_work().invocations[invocation.name] = request
 
     def stop_work(self, paths: frozenset[str]) -> None:
         """End the timers and invocations of these states, even those the chart no longer has."""
-        if self._timers or self._before.timers or self._invocations or self._before.invocations:
-            self.forget({n for n in (*self.timers, *self.invocations) if owner_of(n) in paths})
+        self.forget({n for n in (*self.timers, *self.invocations) if owner_of(n) in paths})
 
     def forget(self, names: set[str]) -> None:
-        if names:
-            self._timers = {n: alarm for n, alarm in self.timers.items() if n not in names}
-            self._invocations = {
-                n: asked for n, asked in self.invocations.items() if n not in names
-            }
+        for name in names:
+            work = self._own_work()
+            work.timers.pop(name, None)
+            work.invocations.pop(name, None)
 
     def _due(self, timer: Timer, since: datetime | None) -> datetime | None:
         if isinstance(timer.delay, At):
@@ -173,13 +193,14 @@ class Macrostep(Step):
             self.stop_work(configuration.paths)
         elif configuration.timers and self.instance is not None:
             self._follow_fields()
-        history = self._history or before.history
-        if self._timers is None and self._invocations is None:
+        history = self._history
+        outputs, messages = self._outputs or (), self._messages or ()
+        if self._work is None:
             after = Snapshot(
                 configuration, self._context, history, before.timers, before.invocations
             )
-            return Result(after, (), (), (), self._outputs, self._messages, self._entered, handled)
-        timers, invocations = self.timers, self.invocations
+            return Result(after, (), (), (), outputs, messages, self._entered, handled)
+        timers, invocations = self._work
         # By identity: a state that is left and entered again gets new work under the old name.
         stopped = [n for n, a in before.timers.items() if a.pending and timers.get(n) is not a]
         stopped += [n for n, asked in before.invocations.items() if invocations.get(n) is not asked]
@@ -196,8 +217,8 @@ class Macrostep(Step):
                 for n, asked in invocations.items()
                 if before.invocations.get(n) is not asked
             ],
-            self._outputs,
-            self._messages,
+            outputs,
+            messages,
             self._entered,
             handled,
         )

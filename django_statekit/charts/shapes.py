@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -15,6 +15,7 @@ from . import limits
 from .errors import ChartError, Unstorable
 from .values import decode, encode
 
+_ABSENT = object()
 _IMMUTABLE = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
@@ -31,6 +32,34 @@ def errors_by_field(error: ValidationError) -> dict[str, list[str]]:
 def describe(errors: dict[str, list[str]]) -> str:
     shown = [f"{name}: {found[0]}" if name else found[0] for name, found in errors.items()]
     return "; ".join(shown[:10])
+
+
+def _copy_dict(value: Any) -> Any:
+    for item in value.values():
+        if type(item) not in _IMMUTABLE:
+            return copy.deepcopy(value)
+    return value.copy()
+
+
+def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: Collection[Any]) -> bool:
+    """Counting is the commonest change to a context, and cannot make it unstorable."""
+    for key, value in new.items():
+        if key in counters and type(value) is int and value.bit_length() < 64:
+            continue
+        if value is not old.get(key, _ABSENT):
+            return False
+    return True
+
+
+def _plain_integers(declared: Any) -> set[str]:
+    """The fields of a dataclass that take any integer."""
+    if hasattr(declared, "__post_init__") or hasattr(declared, "__pydantic_validator__"):
+        return set()
+    return {
+        field.name
+        for field in dataclasses.fields(declared)
+        if field.type in (int, "int") and type(field.default) is int and not field.metadata
+    }
 
 
 class Shape:
@@ -54,6 +83,20 @@ class Shape:
     def check(self, stored: Any) -> None:
         """Raise unless `load` will take this."""
 
+    def store_checked(self, value: Any) -> Any:
+        """An action may have put anything in a typed field, and what is written must load again."""
+        stored = self.store(value)
+        try:
+            self.check(stored)
+        except ValidationError as error:
+            problems = describe(errors_by_field(error))
+            raise Unstorable(f"{self.what} is not valid: {problems}") from None
+        return stored
+
+    def check_change(self, old: Any, new: Any) -> None:
+        """Raise unless `new` can be stored, given that `old` can."""
+        self.store_checked(new)
+
     def copy(self, value: Any) -> Any:
         return copy.deepcopy(value)
 
@@ -70,6 +113,7 @@ class TypedShape(Shape):
         self._copies_by_dict = dataclasses.is_dataclass(declared) and "__slots__" not in vars(
             declared
         )
+        self._counters = _plain_integers(declared) if self._copies_by_dict else set()
 
     def parse(self, raw: Any) -> tuple[Any, Any]:
         if isinstance(raw, Mapping | list | str):
@@ -94,11 +138,16 @@ class TypedShape(Shape):
     def check(self, stored: Any) -> None:
         self.load(stored)
 
+    def check_change(self, old: Any, new: Any) -> None:
+        comparable = self._counters and type(new) is type(old)
+        if not (comparable and _only_counted(old.__dict__, new.__dict__, self._counters)):
+            self.store_checked(new)
+
     def copy(self, value: Any) -> Any:
         if not self._copies_by_dict:
             return copy.deepcopy(value)
         twin = object.__new__(type(value))
-        twin.__dict__.update(_copy_dict(value.__dict__))
+        object.__setattr__(twin, "__dict__", _copy_dict(value.__dict__))
         return twin
 
 
@@ -108,6 +157,7 @@ class DefaultsShape(Shape):
     def __init__(self, what: str, limit: int, defaults: Mapping[Any, Any]) -> None:
         super().__init__(what, limit)
         self.defaults = self.store(defaults)
+        self._counters = {key for key, value in defaults.items() if type(value) is int}
 
     def load(self, stored: Any) -> Any:
         return {**decode(self.defaults), **decode(stored or {})}
@@ -116,15 +166,11 @@ class DefaultsShape(Shape):
         if not isinstance(decode(stored), dict):
             raise Unstorable(f"{self.what} must be a dict.")
 
-    def copy(self, value: Any) -> Any:
-        return _copy_dict(value)
+    def check_change(self, old: Any, new: Any) -> None:
+        if type(new) is not dict or not _only_counted(old, new, self._counters):
+            self.store_checked(new)
 
-
-def _copy_dict(values: dict[Any, Any]) -> dict[Any, Any]:
-    for value in values.values():
-        if type(value) not in _IMMUTABLE:
-            return copy.deepcopy(values)
-    return values.copy()
+    copy = staticmethod(_copy_dict)
 
 
 ANY_PAYLOAD = Shape("The payload", limits.PAYLOAD_SIZE)

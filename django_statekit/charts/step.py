@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .errors import ChartError
+from . import limits
+from .errors import ChartError, NeverSettles
 from .names import name_problem, plain
+from .nodes import Node
 from .shapes import ANY_PAYLOAD
-from .snapshot import Message, Output, Snapshot, is_active
+from .snapshot import Alarm, Message, Output, Request, Snapshot, is_active
 
 if TYPE_CHECKING:
     from .machine import Machine
@@ -25,14 +29,36 @@ class Refuse:
         return False
 
 
+class Work(NamedTuple):
+    """A step's own copy of a snapshot's pending work."""
+
+    timers: dict[str, Alarm]
+    invocations: dict[str, Request]
+
+
 class Step:
     """One event being applied. An event that it raises takes over `event` and `payload`."""
 
-    # Most steps never set these, and class defaults cost nothing per event.
-    _copied = False
-    _raised: tuple[tuple[str, Any, Any], ...] = ()
-    _outputs: tuple[Output, ...] = ()
-    _messages: tuple[Message, ...] = ()
+    __slots__ = (
+        "_before",
+        "_configuration",
+        "_context",
+        "_entered",
+        "_history",
+        "_machine",
+        "_messages",
+        "_now",
+        "_outputs",
+        "_payload",
+        "_raised",
+        "_sends",
+        "_stored_payload",
+        "_work",
+        "actor",
+        "event",
+        "instance",
+        "refusal",
+    )
 
     def __init__(
         self,
@@ -55,6 +81,15 @@ class Step:
         self._payload = payload
         self._stored_payload = stored_payload
         self._now = now
+        self._history = snapshot.history
+        self._entered: Sequence[Node] = ()
+        self._sends = 0
+        # Most steps need none of these, so each is made on first use.
+        self.refusal: Refuse | None = None
+        self._work: Work | None = None
+        self._raised: deque[tuple[str, Any, Any]] | None = None
+        self._outputs: list[Output] | None = None
+        self._messages: list[Message] | None = None
 
     @property
     def payload(self) -> Any:
@@ -63,15 +98,13 @@ class Step:
     @property
     def context(self) -> Any:
         """This step's own copy: change it in place, or assign a new one."""
-        if not self._copied:
+        if self._context is self._before.context:
             self._context = self._machine.context_shape.copy(self._context)
-            self._copied = True
         return self._context
 
     @context.setter
     def context(self, context: Any) -> None:
         self._context = context
-        self._copied = True
 
     @property
     def now(self) -> datetime:
@@ -86,21 +119,36 @@ class Step:
 
     def raise_event(self, name: str, payload: Any = None) -> None:
         """Handle another event before this step ends. If no state handles it, it is dropped."""
-        name = self._name("raised event", name)
-        self._raised += ((name, *self._machine.parse(name, payload)),)
+        name = self._admit("raised event", name)
+        self._enqueue(name, *self._machine.parse(name, payload))
 
     def emit(self, name: str, payload: Any = None) -> None:
         """Tell the listeners of an output, once this step is committed."""
-        self._outputs += (Output(self._name("output", name), ANY_PAYLOAD.parse(payload)[0]),)
+        output = Output(self._admit("output", name), ANY_PAYLOAD.parse(payload)[0])
+        self._outputs = self._outputs or []
+        self._outputs.append(output)
 
     def send_to(
         self, row: Any, event: str, payload: Any = None, *, field: str | None = None
     ) -> None:
         """Send an event to another row, once this step is committed."""
-        event = self._name("message", event)
-        self._messages += (Message(row, event, ANY_PAYLOAD.parse(payload)[0], field),)
+        event = self._admit("message", event)
+        message = Message(row, event, ANY_PAYLOAD.parse(payload)[0], field)
+        self._messages = self._messages or []
+        self._messages.append(message)
 
-    def _name(self, what: str, name: str) -> str:
+    def _enqueue(self, event: str, payload: Any = None, stored: Any = None) -> None:
+        self._raised = self._raised or deque()
+        self._raised.append((event, payload, stored))
+
+    def _admit(self, what: str, name: str) -> str:
         if problem := name_problem(plain(name)):
             raise ChartError(f'Machine "{self._machine.name}": the name of the {what} {problem}')
+        self._sends += 1
+        if self._sends > limits.SENDS_PER_EVENT:
+            raise NeverSettles(
+                f'Machine "{self._machine.name}" passed the limit of {limits.SENDS_PER_EVENT:,} '
+                f'raised events, outputs and messages for one event, with the {what} "{name}" in '
+                f'state "{self._configuration.value}". Look for a loop in its actions.'
+            )
         return str(plain(name))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from .errors import Stranded, Unstorable
+from .errors import Stranded
 from .refusals import subject
 from .shapes import describe, errors_by_field
 from .snapshot import Alarm, Request, Snapshot
@@ -20,13 +20,7 @@ FORMAT = 1
 
 
 def dump(machine: Machine, snapshot: Snapshot) -> dict[str, Any]:
-    shape = machine.context_shape
-    context = shape.store(snapshot.context)
-    try:
-        # An action may have put anything in a typed field, and what is written must load again.
-        shape.check(context)
-    except ValidationError as error:
-        raise Unstorable(f"{shape.what} is not valid: {describe(errors_by_field(error))}") from None
+    context = machine.context_shape.store_checked(snapshot.context)
     stored = {"format": FORMAT}
     parts: dict[str, Any] = {
         "context": context,
