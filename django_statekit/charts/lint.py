@@ -111,7 +111,8 @@ def _restarted_timers(chart: Chart) -> Iterator[Finding]:
             cause = f'its timer "{own.label}"' if own else f'"{transition.event or "always"}"'
             yield Finding(
                 "timer_restarted",
-                f'in {node}, {cause} enters the state again and restarts the timer "{longest.label}", '
+                f"in {node}, {cause} enters the state again and restarts the timer "
+                f'"{longest.label}", '
                 "which may then never fire. Drop the target to keep the timer running. In a "
                 "chart written in Python, reenter=True says that this is meant.",
                 node.path,
@@ -139,8 +140,8 @@ def _swallowed(chart: Chart) -> Iterator[Finding]:
                     ):
                         yield Finding(
                             f"{kind}_swallowed",
-                            f'the wildcard "{wildcard}" in {node} also takes the {kind} "{label}" of '
-                            f"{above}, which then never sees it. Name the events, or move the "
-                            "wildcard up to that state.",
+                            f'the wildcard "{wildcard}" in {node} also takes the {kind} "{label}" '
+                            f"of {above}, which then never sees it. Name the events, or move "
+                            "the wildcard up to that state.",
                             node.path,
                         )

@@ -33,13 +33,8 @@ def to_svg(dot: Dot) -> str:
         raise ImportError('SVG diagrams need pygraphviz: pip install "django-statekit[diagrams]".')
     states, arrows = len(dot.chart.nodes) - 1, len(dot.captions.arrows)
     if states > MAX_STATES or arrows > MAX_ARROWS:
-        outcome, problem = (
-            "",
-            (
-                f"it has {states:,} states and {arrows:,} arrows, and the limit is {MAX_STATES} states "
-                f"and {MAX_ARROWS} arrows"
-            ),
-        )
+        size = f"{states:,} states and {arrows:,} arrows"
+        outcome, problem = "", f"it has {size}, and the limits are {MAX_STATES} and {MAX_ARROWS}"
     else:
         outcome, problem = _lay_out(dot.text())
     if problem:

@@ -98,7 +98,9 @@ class Writer:
         return str(self._function("delays", timer.delay, timer.node, timer.label))
 
     def _target(self, source: Node, target: Node) -> str:
-        for prefix, base in ((".", source), ("", source.parent)):
+        # XState resolves ".child" through the source's key, which it forgets to escape.
+        own = None if "\\" in source.key else source
+        for prefix, base in ((".", own), ("", source.parent)):
             if base and base.contains(target):
                 inside = target.path[len(base.path) :].removeprefix(".")
                 return prefix + inside.replace("\\", "\\\\")
