@@ -1,4 +1,4 @@
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.db.models.signals import post_save
 from django.utils.module_loading import import_string
 from django.utils.translation import gettext_lazy as _
@@ -17,7 +17,7 @@ class StatekitConfig(AppConfig):
         from .runtime.binding import bindings_of
         from .runtime.restoring import set_aside_later_history
 
-        for model in filter(bindings_of, self.apps.get_models()):
+        for model in filter(bindings_of, apps.get_models()):
             post_save.connect(set_aside_later_history, sender=model)
         tasks.schedule_sweep(current_app)
         # For an app that is made later, or whose schedule is replaced.

@@ -44,7 +44,7 @@ class UTCField(_DateTimeField):
         return value and value.replace(tzinfo=UTC)
 
 
-class ValueField(models.JSONField):  # type: ignore[type-arg]
+class ValueField(models.JSONField):
     """JSON that also keeps Decimal, UUID, dates and times, in the database and in fixtures."""
 
     def get_prep_value(self, value: Any) -> Any:

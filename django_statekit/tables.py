@@ -1,6 +1,6 @@
 """The library's tables. They live on the database of the rows that they describe."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -26,6 +26,8 @@ class OfRow(models.Model):
     machine = models.CharField(_("machine"), max_length=255)  # "shop.order.state"
     object_id = models.CharField(_("row"), max_length=255)
     run = models.CharField(max_length=16)
+
+    objects: ClassVar[models.Manager[Self]] = models.Manager()
 
     class Meta:
         abstract = True
@@ -120,8 +122,8 @@ class Job(OfRow):
     effect = models.CharField(max_length=8, choices=Effect, blank=True)
     abandoned = models.BooleanField(default=False)  # its state has been left
     unique_key = models.CharField(max_length=64, null=True, blank=True, unique=True)
-    data = models.JSONField(null=True, blank=True)  # what to call it with, in stored form
-    result = models.JSONField(null=True, blank=True)  # {"value": ...} and {"error": ...}
+    data = models.JSONField(default=dict, blank=True)  # what to call it with, in stored form
+    result = models.JSONField(default=dict, blank=True)  # {"value": ...} and {"error": ...}
     last_error = models.TextField(_("last error"), blank=True)
     created_at = UTCField(_("created"))
     started_at = UTCField(null=True, blank=True)

@@ -12,7 +12,7 @@ from django.db.models.query_utils import DeferredAttribute
 
 from django_statekit.charts.machine import Machine
 from django_statekit.charts.names import plain
-from django_statekit.runtime.binding import Binding, write_database
+from django_statekit.runtime.binding import Binding, all_rows, write_database
 from django_statekit.runtime.record import fresh_data, subclass_label
 
 from .handle import Handle
@@ -47,7 +47,7 @@ class _Guarded(_Field):
         return super().get_db_prep_save(value, connection)
 
 
-class StateDataField(_Guarded, models.JSONField):  # type: ignore[type-arg]
+class StateDataField(_Guarded, models.JSONField):
     """Added by `StateField`. It holds the version, context and pending work."""
 
     owner: Binding | None = None
@@ -90,14 +90,14 @@ class StateField(_Guarded, _CharField):
         self.machine = machine
         # Blank, so that adding the field to a table with rows asks for no default. An empty
         # value stands for the initial state.
-        defaults = {"max_length": 255, "db_index": True, "blank": True}
+        defaults: dict[str, Any] = {"max_length": 255, "db_index": True, "blank": True}
         super().__init__(*args, **(defaults | kwargs | {"editable": False}))
 
     def deconstruct(self) -> Any:
         name, path, args, kwargs = super().deconstruct()
         if type(self) is StateField:
             path = "django_statekit.models.StateField"
-        if not self.db_index:
+        if not self.db_index:  # type: ignore[attr-defined]
             kwargs["db_index"] = False
         if not self.blank:
             kwargs["blank"] = False
@@ -142,7 +142,7 @@ class StateField(_Guarded, _CharField):
         before = self.get_default() if instance._state.adding else assigned
         if attributes.get(self.loaded_key, before) == assigned:
             return
-        rows = models.QuerySet(self.model, using=db)
+        rows = all_rows(self.model, db)
         row = rows.filter(pk=getattr(instance, self.model._meta.pk.attname))
         if any(stored != assigned for stored in row.values_list(self.attname, flat=True)):
             raise ValueError(

@@ -64,8 +64,7 @@ class Handle:
             return None
         return under_lock(db, binding, self.instance, work)
 
-    for _method in (send, asend, force):
-        _method.alters_data = True  # type: ignore[attr-defined]
+    send.alters_data = asend.alters_data = force.alters_data = True  # type: ignore[attr-defined]
 
     def refusal(
         self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False

@@ -47,7 +47,7 @@ def stored_values(machine: Machine, path: str) -> list[str] | None:
     return [value for value, found in parsed if found and path in found.paths]
 
 
-class Matches(Lookup):  # type: ignore[type-arg]
+class Matches(Lookup):
     lookup_name = "matches"
 
     def get_prep_lookup(self) -> Any:

@@ -11,7 +11,7 @@ from django.db.models.fields.json import KeyTransform
 from django_statekit.charts.snapshot import known_path
 from django_statekit.retry import as_timedelta
 from django_statekit.runtime import clock
-from django_statekit.runtime.binding import Binding, binding_of, bindings_of
+from django_statekit.runtime.binding import Binding, all_rows, binding_of, bindings_of
 from django_statekit.runtime.bulk import BulkResult, complete_all, send_to_all
 from django_statekit.runtime.record import entered_key
 from django_statekit.runtime.sending import Command
@@ -62,7 +62,7 @@ class StateQuerySet(models.QuerySet[M]):
         bindings = bindings_of(self.model)
         self._refuse_state_fields("bulk_create", kwargs.get("update_fields") or ())
         self._for_write = True
-        everything: models.QuerySet[M] = models.QuerySet(self.model, using=self.db)
+        everything = all_rows(self.model, self.db)
         with transaction.atomic(using=self.db):
             keyless = any(instance.pk is None for instance in instances)
             highest = everything.aggregate(highest=models.Max("pk"))["highest"] if keyless else None

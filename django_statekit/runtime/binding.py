@@ -5,7 +5,7 @@ from typing import Any
 
 from django.apps import apps
 from django.db import router
-from django.db.models import Field, Model
+from django.db.models import Field, Model, QuerySet
 
 from django_statekit.charts.definition import At
 from django_statekit.charts.machine import Machine
@@ -50,6 +50,11 @@ class Binding:
         except LookupError:
             return self.model
         return model if issubclass(model, self.model) else self.model
+
+
+def all_rows(model: type[Model], db: str) -> QuerySet[Any]:
+    """Not through a manager: a project's may filter, join or annotate."""
+    return QuerySet(model, using=db)
 
 
 def write_database(instance: Model) -> str:

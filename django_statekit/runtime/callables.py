@@ -15,7 +15,7 @@ from django_statekit.retry import Retry
 from django_statekit.tables import Job
 
 from . import clock
-from .binding import Binding
+from .binding import Binding, all_rows
 from .circuits import TableCircuitStore
 
 
@@ -48,7 +48,7 @@ class Work:
             attempt=attempt,
             key=job.id.hex,
             deadline=now + self.timeout,
-            result=decode(job.result.get("value")) if job.abandoned and job.result else None,
+            result=decode(job.result.get("value")) if job.abandoned else None,
             retry=self.retry,
             started_at=job.started_at or now,
             clock=partial(clock.estimate, db),
@@ -60,7 +60,7 @@ class Work:
 def _is_cancelled(db: str, binding: Binding, job: Job) -> bool:
     if job.kind != Job.Kind.INVOCATION:
         return False
-    row = binding.model._base_manager.using(db).filter(pk=binding.key_from(job.object_id))
+    row = all_rows(binding.model, db).filter(pk=binding.key_from(job.object_id))
     data = row.values_list(binding.data_field.attname, flat=True).first() or {}
     return job.id.hex not in data.get("jobs", {}).values()
 

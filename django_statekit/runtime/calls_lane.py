@@ -235,7 +235,7 @@ def _note_late_success(writes: Writes, job: Job, now: datetime, value: object) -
     """An attempt that lost its lease is never applied, but a compensation must hear of it."""
     if job.status == Job.Status.APPLIED or job.effect in (Job.Effect.DONE, Job.Effect.LATE):
         return
-    writes.change_job(job, effect=Job.Effect.LATE, result=(job.result or {}) | {"value": value})
+    writes.change_job(job, effect=Job.Effect.LATE, result=job.result | {"value": value})
     if job.status == Job.Status.ABANDONED:
         # Its compensation ran before there was anything to undo.
         lifecycle.wind_up(writes, job, now)

@@ -40,7 +40,8 @@ def lock_rows(
 def lock_row(db: str, binding: Binding, model: type[Model], key: Any) -> LockedRow:
     found, now = lock_rows(db, binding, model, [key], "wait")
     if not found:
-        raise model.DoesNotExist(f'{model.__name__} {key} is no longer in the database "{db}".')
+        message = f'{model.__name__} {key} is no longer in the database "{db}".'
+        raise model.DoesNotExist(message)  # type: ignore[attr-defined]
     return LockedRow(binding, found[0], now, Writes(db))
 
 

@@ -14,10 +14,11 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from django.conf import settings
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Field, Model, QuerySet
+from django.db.models import Field, Model
 from django.db.models.expressions import RawSQL
 
 from . import clock
+from .binding import all_rows
 
 M = TypeVar("M", bound=Model)
 AnyField: TypeAlias = "Field[Any, Any]"
@@ -39,8 +40,7 @@ class _Select:
 @cache
 def _compile_select(db: str, model: type[Model], key: AnyField, lock: Lock, tz: bool) -> _Select:
     connection = connections[db]
-    # Not a manager: a project's may filter, join or annotate.
-    rows = QuerySet(model, using=db).filter(**{f"{key.attname}__in": RawSQL(_KEYS, ())})
+    rows = all_rows(model, db).filter(**{f"{key.attname}__in": RawSQL(_KEYS, ())})
     if lock != "none":
         rows = rows.select_for_update(
             skip_locked=lock == "skip" and connection.features.has_select_for_update_skip_locked,
@@ -66,7 +66,9 @@ def select(
     with connection.cursor() as cursor:
         if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):
             # SQLite has no row locks. A write that matches nothing takes the database's.
-            table, column = map(connection.ops.quote_name, (key.model._meta.db_table, key.column))
+            table, column = map(
+                connection.ops.quote_name, (key.model._meta.db_table, str(key.column))
+            )
             cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0")
         cursor.execute(sql, [key.get_db_prep_value(value, connection) for value in keys])
         rows = cursor.fetchall()

@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeGuard
 from uuid import UUID
 
 from django.db import transaction
-from django.db.models import Model, QuerySet
+from django.db.models import Model
 
 from django_statekit.charts.errors import Stranded
 from django_statekit.tables import Job
 
 from . import lifecycle, statements
 from .batches import Batch
-from .binding import Binding, find_binding
+from .binding import Binding, all_rows, find_binding
 from .commit import complete
 from .firing import apply_result, fire_overdue
 from .row import LockedRow
@@ -98,7 +98,7 @@ class _Group:
             return done
         # A row that was skipped is busy, not deleted.
         pk = self.binding.model._meta.pk.attname
-        busy = QuerySet(model, using=self.db).filter(**{f"{pk}__in": unseen})
+        busy = all_rows(model, self.db).filter(**{f"{pk}__in": unseen})
         present = set(busy.values_list(pk, flat=True))
         if not (gone := [key for key in unseen if key not in present]):
             return done
