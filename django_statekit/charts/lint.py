@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from .definition import At
-from .nodes import INTERNAL, Chart, Finding, Node, Timer, Transition, wildcard_matches
+from .nodes import Chart, Finding, Node, Timer, Transition, wildcard_matches
 
 
 def lint(chart: Chart) -> list[Finding]:
@@ -125,23 +125,20 @@ def _length(timer: Timer) -> float:
 
 
 def _swallowed(chart: Chart) -> Iterator[Finding]:
+    # For each state, the nearest work above or in it that is waited for: its state, label, event.
+    awaited: dict[Node | None, dict[str, tuple[Node, str, str]]] = {None: {}}
     for node in chart.nodes.values():
+        inherited = awaited[node.parent]
+        work = [("timer", timer.label, timer.event) for timer in node.timers]
+        work += [("result", call.label, call.done_event) for call in node.invocations]
+        own = {kind: (node, label, event) for kind, label, event in work if event in node.on}
+        awaited[node] = inherited | own
         for wildcard in node.wildcards:
-            if not node.on[wildcard] or not (wildcard == "*" or wildcard.startswith(INTERNAL)):
-                continue
-            for above in node.ancestors():
-                work = [("timer", timer.label, timer.event) for timer in above.timers[:1]]
-                work += [("result", call.label, call.done_event) for call in above.invocations[:1]]
-                for kind, label, event in work:
-                    if (
-                        event in above.on
-                        and event not in node.on
-                        and wildcard_matches(wildcard, event)
-                    ):
-                        yield Finding(
-                            f"{kind}_swallowed",
-                            f'the wildcard "{wildcard}" in {node} also takes the {kind} "{label}" '
-                            f"of {above}, which then never sees it. Name the events, or move "
-                            "the wildcard up to that state.",
-                            node.path,
-                        )
+            for kind, (above, label, event) in inherited.items():
+                if node.on[wildcard] and event not in node.on and wildcard_matches(wildcard, event):
+                    problem = (
+                        f'the wildcard "{wildcard}" in {node} also takes the {kind} "{label}" of '
+                        f"{above}, which then never sees it. Name the events, or move the wildcard "
+                        "up to that state."
+                    )
+                    yield Finding(f"{kind}_swallowed", problem, node.path)

@@ -12,6 +12,9 @@ _INK, _MUTED, _LINE = "#1f2933", "#52606d", "#7b8794"
 _STATE, _BOX, _LIT, _LIT_BOX, _LIT_LINE = "#ffffff", "#f5f7fa", "#ffe8a3", "#fffbeb", "#b7791f"
 _FONT = 'fontname="Helvetica,Arial,sans-serif"'
 _ANCHOR = "shape=point, style=invis, width=0.01, height=0.01"
+# Past this, polishing the layout takes minutes.
+_MANY_ARROWS = 100
+_HURRY = "graph [nslimit=1, mclimit=0.1]"
 _HEADER = [
     f'graph [compound=true, newrank=true, bgcolor="transparent", nodesep=0.45, ranksep=0.3, '
     f'pad=0.15, labelloc=t, labeljust=l, fontsize=13, fontcolor="{_INK}", {_FONT}]',
@@ -72,6 +75,8 @@ class Dot:
         body = self._inside(root) if plain else self._state(root)
         lines = [*_HEADER, *body, *self._struts(), *self._defaults()]
         lines += map(self._arrow, self.captions.arrows)
+        if len(self.captions.arrows) > _MANY_ARROWS:
+            lines.insert(0, _HURRY)
         return "digraph chart {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
     def _label(self, node: Node) -> str:

@@ -12,7 +12,7 @@ from ..errors import ChartError
 from .dot import Dot
 
 MAX_STATES = 300
-MAX_ARROWS = 600
+MAX_ARROWS = 400
 MAX_SECONDS = 20
 
 # Graphviz keeps global state, cannot be interrupted and crashes on some graphs, so each layout

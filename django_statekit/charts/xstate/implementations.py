@@ -104,7 +104,7 @@ class Implementations:
 
         return Named(name, fail, written)
 
-    def _reference(self, written: Any, what: str) -> tuple[str, dict[str, Any] | Any]:
+    def _reference(self, written: Any, what: str) -> tuple[str, Any]:
         """The name and params. XState 4 puts the params beside `type`."""
         if not isinstance(written, Mapping):
             return self.outline.text(written, what), {}
@@ -131,12 +131,13 @@ class Implementations:
 
     def _action(self, spec: Spec, written: Any) -> Named:
         name, params = self._reference(written, f"an action of {spec}")
-        raises = name.removeprefix(RESERVED) == "raise" and isinstance(params, dict)
-        if not raises or "event" not in params or params.get("delay") is not None:
+        is_raise = name.removeprefix(RESERVED) == "raise" and isinstance(params, dict)
+        if not is_raise or "event" not in params:
             return self._function("actions", name, params)
         event, payload = self._reference(params["event"], f"the event that {spec} raises")
-        if event.startswith("{{"):  # how exports save JavaScript
-            return self._function("actions", name, params)
+        # Exports save JavaScript as "{{...}}".
+        if params.get("delay") is not None or event.startswith("{{"):
+            return self._function("actions", "xstate.raise", params)
         return Named(
             f"raise {event}",
             lambda step: step.raise_event(event, payload or None),

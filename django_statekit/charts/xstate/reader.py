@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 from ..compiler import listed, timer_label
@@ -295,15 +296,14 @@ class Reader:
         self, spec: Spec, where: str, to: To, targets: list[Spec], guards: list[Named]
     ) -> list[To]:
         """XState 4 restarts fewer states. Do the same where a chart can say so."""
-        spared = [] if to.reenter else version4.spared_states(spec, targets)
-        region = version4.spared_region(spec, targets, bool(to.reenter))
-        if not region and not spared:
+        spared = list(islice(version4.spared_states(spec, targets, bool(to.reenter)), 2))
+        if not spared:
             return [to]
-        if not region and spared == targets == targets[:1] and not targets[0].children:
-            there = self.code.combine("and", [self.code.state_in(targets), *guards])
+        if spared == [version4.only_leaf(targets)]:
+            there = self.code.combine("and", [self.code.state_in(spared), *guards])
             return [replace(to, target=None, guard=there), to]
         problem = (
-            f"{where} restarts {region or spared[0]}, which XState 4 would leave running. Move "
+            f"{where} restarts {spared[0]}, which XState 4 would leave running. Move "
             "the transition into the state that it changes, or pass version=5 to accept this."
         )
         if self.strict:

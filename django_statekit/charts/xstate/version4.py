@@ -37,21 +37,35 @@ def entered_by_default(spec: Spec) -> Iterator[Spec]:
             yield from entered_by_default(child)
 
 
-def spared_region(source: Spec, targets: list[Spec], reenter: bool) -> Spec | None:
-    """A region that XState 4 leaves as it is, and XState 5 would start again."""
-    towards = {spec for target in targets for spec in lineage(target)}
-    for shared in lineage(source):
-        if shared.type == "parallel" and shared in towards and shared not in targets:
-            if shared is source and reenter:
-                return None
-            return next((r for r in shared.children.values() if r not in towards), None)
-        if all(shared in lineage(target) for target in targets):
-            break
-    return None
+def _domain(source: Spec, targets: list[Spec], reenter: bool) -> Spec | None:
+    """The state inside which XState 5 restarts everything."""
+    if not reenter and all(source in lineage(target) for target in targets):
+        return source
+    holders = (s for s in lineage(source.parent) if all(s in lineage(t.parent) for t in targets))
+    return next(holders, None)
 
 
-def spared_states(source: Spec, targets: list[Spec]) -> list[Spec]:
-    """The states with work that an internal transition does not restart if they are active."""
-    above = set(lineage(source))
-    reached = (spec for t in targets for spec in (*lineage(t), *entered_by_default(t)))
-    return [spec for spec in dict.fromkeys(reached) if spec not in above and has_work(spec)]
+def spared_states(source: Spec, targets: list[Spec], reenter: bool) -> Iterator[Spec]:
+    """The states that XState 4 may leave running and XState 5 restarts, where it would show."""
+    domain = _domain(source, targets, reenter)
+    towards = dict.fromkeys(spec for target in targets for spec in lineage(target))
+    kept, aimed_at = set(lineage(domain)), set(targets)
+    # An internal transition in XState 4 leaves only the states that it has to. Those in another
+    # branch cannot be active, unless the branch is a region.
+    related = source in kept or not aimed_at.isdisjoint(lineage(source))
+    may_stay = []
+    if not reenter and (related or (domain and domain.type == "parallel")):
+        may_stay = [spec for spec in towards if spec not in kept]
+    for spec in (domain, *may_stay):
+        if spec and spec.type == "parallel" and spec not in aimed_at:
+            yield from (region for region in spec.children.values() if region not in towards)
+    if may_stay or (related and not reenter):
+        yield from filter(has_work, may_stay)
+        yield from (s for target in targets for s in entered_by_default(target) if has_work(s))
+
+
+def only_leaf(targets: list[Spec]) -> Spec | None:
+    """The one simple state that the targets lead to, if there is just one."""
+    entered = (spec for target in targets for spec in (target, *entered_by_default(target)))
+    leaves = [spec for spec in entered if not spec.children]
+    return leaves[0] if len(leaves) == 1 else None
