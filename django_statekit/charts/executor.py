@@ -344,7 +344,7 @@ class Executor:
             result = self.machine.finish(
                 self.snapshot,
                 job.name,
-                stored if error is None else failure_payload(error),
+                stored if error is None else failure_payload(error, job.uncertain),
                 failed=error is not None,
                 instance=self.instance,
                 now=self._now(),

@@ -216,8 +216,12 @@ class Jobs:
                 self._report(job.kind, job.call.name, job.outcome.error)
             if job.kind == "output":
                 self._next_in_lane(job)
-        elif self._invocations.get(job.name) is not job or (not self._closed and self._apply(job) and isinstance(job.outcome, Failed)):
+        elif self._invocations.get(job.name) is not job:
             self._abandon(job)
+        elif not self._closed:
+            taken = self._apply(job)
+            if taken and isinstance(job.outcome, Failed):
+                self._abandon(job)
 
     def _next_in_lane(self, job: Job) -> None:
         lane = self._lanes[job.name]

@@ -122,7 +122,8 @@ class TypedShape(Shape):
         value = self.adapter.validate_python({} if raw is None and self.is_record else raw)
         stored = self.store(value)
         # pydantic trusts an instance that it is handed, whatever its fields hold.
-        return (self.load(stored) if value is raw else value), stored
+        # It also passes on what is typed Any, which an action must not change for the caller.
+        return (self.load(stored) if value is raw else copy.deepcopy(value)), stored
 
     def store(self, value: Any) -> Any:
         try:
