@@ -271,6 +271,7 @@ def circular():
         (chart({"on": {"go": {"target": "b", "reenter": "no"}}}), "true or false"),
         (chart({"on": {"go": "bb"}}), 'Did you mean "b"'),
         (chart({"on": {"go": 3}}), "must be an object"),
+        (chart({"on": {"go": {"on": 3}}}), '"on"'),
         (chart({"on": 3}), "must be an object"),
         (chart({"on": {"xstate.after.5.*": "b"}}), "not supported"),
         (chart({"on": [{"event": "*"}, {"event": "go"}]}), "Put it last"),

@@ -15,7 +15,8 @@ _WORK = ("entry", "exit", "onEntry", "onExit", "after", "invoke")
 
 def is_version_4(states_and_transitions: list[Mapping[str, Any]]) -> bool:
     keys = {key for config in states_and_transitions for key in config}
-    eventless = any("" in (config.get("on") or ()) for config in states_and_transitions)
+    handlers = (config.get("on") for config in states_and_transitions)
+    eventless = any(isinstance(on, Mapping) and "" in on for on in handlers)
     return (eventless or bool(keys & _ONLY_IN_4)) and not keys & _ONLY_IN_5
 
 
