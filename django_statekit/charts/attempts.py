@@ -24,6 +24,7 @@ def attempt(fn: Callable[[Call], Any], call: Call, middleware: Sequence[Middlewa
         return Failed(error, uncertain=True)
 
 
-def failure_payload(error: BaseException) -> dict[str, str]:
-    """What `on_error` receives."""
-    return {"type": type(error).__name__, "message": scrub(str(error)[:_MESSAGE_LENGTH])}
+def failure_payload(error: BaseException, uncertain: bool) -> dict[str, Any]:
+    """What `on_error` receives. `uncertain` says that an attempt may have taken effect."""
+    payload = {"type": type(error).__name__, "message": scrub(str(error)[:_MESSAGE_LENGTH])}
+    return {**payload, "uncertain": True} if uncertain else payload

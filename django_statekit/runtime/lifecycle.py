@@ -53,7 +53,7 @@ def step_raised(writes: Writes, job: Job, now: datetime, error: Exception) -> No
 
 def failure_of(job: Job, error: Exception) -> dict[str, Any]:
     """The changes that hand an invocation's failure to its row's chart."""
-    result = job.result | {"error": failure_payload(error)}
+    result = job.result | {"error": failure_payload(error, bool(job.effect))}
     return {"lane": Job.Lane.STEPS, "result": result, "last_error": error_text(error)}
 
 
