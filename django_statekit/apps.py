@@ -9,9 +9,6 @@ class StatekitConfig(AppConfig):
     verbose_name = _("State machines")
 
     def ready(self) -> None:
-        from celery import current_app
-        from celery._state import connect_on_app_finalize
-
         from . import metrics, tasks
         from .conf import options
         from .runtime.binding import bindings_of
@@ -19,8 +16,6 @@ class StatekitConfig(AppConfig):
 
         for model in filter(bindings_of, apps.get_models()):
             post_save.connect(set_aside_later_history, sender=model)
-        tasks.schedule_sweep(current_app)
-        # For an app that is made later, or whose schedule is replaced.
-        connect_on_app_finalize(tasks.schedule_sweep)
+        tasks.schedule_sweep_everywhere()
         if collector := options().METRICS:
             metrics.set_collector(import_string(collector)())

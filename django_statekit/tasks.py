@@ -3,14 +3,17 @@
 from typing import Any
 
 from celery import Celery, shared_task
+from celery._state import _get_active_apps, connect_on_app_finalize
+from celery.signals import beat_init
 
 from .conf import options
-from .runtime import worker
+from .runtime import waking, worker
+from .runtime.broker import RUN_TASK, SWEEP_TASK
 from .runtime.databases import on_every_database
-from .runtime.waking import RUN_TASK, SWEEP_TASK
 
 
-@shared_task(name=RUN_TASK, ignore_result=True)
+# With no rate limit of their own, these would take the project's default.
+@shared_task(name=RUN_TASK, ignore_result=True, rate_limit=0)
 def run(db: str, lane: str | None = None, queue: str = "", due: float | None = None) -> None:
     if lane is None:
         worker.run_due(db)
@@ -18,9 +21,26 @@ def run(db: str, lane: str | None = None, queue: str = "", due: float | None = N
         worker.run_woken(db, lane, queue, due)
 
 
-@shared_task(name=SWEEP_TASK, ignore_result=True)
+@shared_task(name=SWEEP_TASK, ignore_result=True, rate_limit=0)
 def sweep() -> None:
+    waking.end_cool_off()
     on_every_database(worker.sweep)
+
+
+def schedule_sweep_everywhere() -> None:
+    # Not `current_app`: before the project has made its app, asking for it makes a blank one the
+    # default, which every other thread would then publish through.
+    for app in list(_get_active_apps()):
+        schedule_sweep(app)
+    connect_on_app_finalize(schedule_sweep)
+    beat_init.connect(_restore_sweep)
+
+
+def _restore_sweep(sender: Any, **kwargs: Any) -> None:
+    """The project may have replaced its whole schedule since the sweep was entered."""
+    if SWEEP_TASK not in sender.app.conf.beat_schedule:
+        schedule_sweep(sender.app)
+        sender.scheduler.update_from_dict({SWEEP_TASK: sender.app.conf.beat_schedule[SWEEP_TASK]})
 
 
 def schedule_sweep(app: Celery) -> None:

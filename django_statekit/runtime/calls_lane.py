@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
-from django.db import transaction
+from django.db import InterfaceError, OperationalError, connections, transaction
 from django.db.models import Model
 from pydantic import ValidationError
 
@@ -60,20 +60,47 @@ class _Claim:
 def run_call(db: str, job_id: UUID) -> bool:
     """Returns False if the job is busy: someone else has it locked."""
     try:
-        claim = _claim(db, job_id, check_row=True)
-    except _RowIsBehind as behind:
-        _catch_up(db, behind.binding, behind.instance)
-        claim = _claim(db, job_id, check_row=False)
+        claim = _catch_up_and_claim(db, job_id)
+    except Exception as error:
+        # Such as a row that its model cannot load. It must not hold up the jobs behind it.
+        return _put_off(db, job_id, error)
     if isinstance(claim, bool):
         return claim
     run = attempt if claim.job.kind == Job.Kind.INVOCATION else run_attempt
-    job = _store(db, claim, run(claim.work.fn, claim.call, claim.work.middleware))
+    outcome = run(claim.work.fn, claim.call, claim.work.middleware)
+    try:
+        job = _store(db, claim, outcome)
+    except (OperationalError, InterfaceError):
+        # The connection may have been lost during a long call. Its outcome is worth another try.
+        if not connections[db].in_atomic_block:
+            connections[db].close()
+        job = _store(db, claim, outcome)
     turns.release_next(db, claim.job)
     if job and job.due_at:
         candidate = Candidate(job.id, job.due_at, job.machine, job.model, job.object_id)
         if not run_steps(db, [candidate]):
             wake(db, [Wake(job.lane, "", job.due_at)])
     return True
+
+
+def _catch_up_and_claim(db: str, job_id: UUID) -> _Claim | bool:
+    try:
+        return _claim(db, job_id, check_row=True)
+    except _RowIsBehind as behind:
+        _catch_up(db, behind.binding, behind.instance)
+        return _claim(db, job_id, check_row=False)
+
+
+def _put_off(db: str, job_id: UUID, error: Exception) -> bool:
+    with transaction.atomic(using=db):
+        writes = Writes(db)
+        found, now = statements.select(db, Job, Job._meta.pk, [job_id], "skip")
+        if found and is_due(job := found[0], Job.Lane.CALLS, now):
+            if job.token:
+                _expire_lease(writes, job)
+            lifecycle.step_raised(writes, job, now, error)
+        writes.flush()
+    return bool(found)
 
 
 def _catch_up(db: str, binding: Binding, instance: Model) -> None:

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
-from django.db import DatabaseError, InterfaceError
 from django.db.models import Q, QuerySet
 
 from django_statekit import metrics
@@ -15,13 +14,12 @@ from django_statekit.tables import Job
 from . import clock
 from .batches import CHUNK
 from .calls_lane import run_call
-from .logs import log_error
 from .steps_lane import Candidate, run_steps
 from .waking import SLOT, Wake, wake
 
 _CALLS_PAGE = 50
 _TASK_SECONDS = 10
-_BUSY_WAIT = timedelta(seconds=0.25)
+_BUSY_WAIT = 0.25
 _ROUNDS = 1000
 _SWEEP_JOBS = 10_000
 
@@ -51,20 +49,10 @@ class Pass:
             for group in [page] if is_steps else ([candidate] for candidate in page):
                 if self.should_stop():
                     return self
-                done = run_steps(self.db, group) if is_steps else self._call(group[0])
+                done = run_steps(self.db, group) if is_steps else run_call(self.db, group[0].id)
                 self.done += done
                 self.busy += len(group) - done
         return self
-
-    def _call(self, candidate: Candidate) -> bool:
-        try:
-            return run_call(self.db, candidate.id)
-        except (DatabaseError, InterfaceError):
-            raise
-        except Exception as error:
-            # Such as a row that its model cannot load. It must not hold up the jobs behind it.
-            log_error(f"Job {candidate.id.hex} of {candidate.machine} could not be run", error)
-            return False
 
     def _pages(self, now: datetime, size: int) -> Iterator[list[Candidate]]:
         jobs = _lane(self.db, self.lane).filter(due_at__lte=now).order_by("due_at", "id")
@@ -124,7 +112,9 @@ def run_woken(db: str, lane: str, queue: str, due: float | None) -> None:
     if is_time_up():
         wake_again(now, again=True)
     elif walk.busy:
-        wake_again(clock.estimate(db) + _BUSY_WAIT, again=False)
+        # On a grid, so that all the wake-ups that meet a long lock merge into one.
+        tick = (clock.estimate(db).timestamp() // _BUSY_WAIT + 1) * _BUSY_WAIT
+        wake_again(datetime.fromtimestamp(tick, UTC), again=False)
 
 
 def next_due(db: str, lane: str) -> datetime | None:

@@ -1,0 +1,1 @@
+"""A seeded run of a small shop under crashes, and an independent check of what it left."""

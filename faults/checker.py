@@ -1,0 +1,170 @@
+"""Judges a finished run from its tables and ledger. It shares no code with the library."""
+
+import json
+from collections import Counter, defaultdict
+from datetime import timedelta
+from itertools import pairwise
+
+# The order chart, stated a second time: (state, event) -> (target, outputs).
+MOVES = {
+    ("", "create"): ("cart", 0),
+    ("cart", "checkout"): ("awaiting_payment", 1),
+    ("awaiting_payment", "pay"): ("charging", 0),
+    ("awaiting_payment", "cancel"): ("cancelled", 1),
+    ("awaiting_payment", "after"): ("expired", 1),
+    ("charging", "cancel"): ("cancelled", 1),
+    ("charging", "result"): ("paid", 2),
+    ("charging", "error"): ("declined", 1),
+    ("paid", "after"): ("packed", 0),
+    ("packed", "ship"): ("shipped", 0),
+    ("", "create", "depot"): ("open", 0),
+    ("open", "reserve", "depot"): ("open", 0),
+    ("open", "restock", "depot"): ("open", 0),
+}
+DELAYS = {"awaiting_payment": timedelta(seconds=4), "paid": timedelta(seconds=1)}
+PAID = ("paid", "packed", "shipped")
+
+
+def _json(value):
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _kind(entry):
+    """The event, or the kind of event if the library made it."""
+    event = entry["event"]
+    return event.split(".")[1] if event.startswith("statekit.") else event
+
+
+class Evidence:
+    def __init__(self, query, ledger):
+        self.orders = {row["id"]: row for row in query("SELECT * FROM shop_order")}
+        (self.depot,) = query("SELECT * FROM shop_depot")
+        self.jobs = query("SELECT * FROM django_statekit_job")
+        self.entries = query("SELECT * FROM django_statekit_entry ORDER BY version, stored_at")
+        self.histories, self.depot_history = defaultdict(list), []
+        for entry in self.entries:
+            if entry["machine"] == "shop.depot.state":
+                self.depot_history.append(entry)
+            else:
+                self.histories[int(entry["object_id"])].append(entry)
+        self.ledger = ledger
+
+    def lines(self, *kinds):
+        return [line for line in self.ledger if line["kind"] in kinds]
+
+
+def sends(evidence):
+    recorded = Counter(entry["reason"] for entry in evidence.entries)
+    for answer in evidence.lines("answer"):
+        if (found := recorded[answer["reason"]]) != answer["applied"]:
+            yield f"send {answer['reason']} reported {answer['applied']} steps; history has {found}"
+
+
+def histories(evidence):
+    rows = [(f"order {n}", row, evidence.histories[n], ()) for n, row in evidence.orders.items()]
+    rows.append(("the depot", evidence.depot, evidence.depot_history, ("depot",)))
+    for name, row, history, chart in rows:
+        version = _json(row["state_data"])["version"]
+        if [entry["version"] for entry in history] != list(range(1, version + 1)):
+            yield f"{name} is at version {version}, but its {len(history)} entries are not 1 to that"
+        state = ""
+        for entry in history:
+            target, _ = MOVES.get((state, _kind(entry), *chart), (None, 0))
+            if (entry["source"], entry["target"]) != (state, target):
+                yield f"{name} took {entry['event']} to {entry['target']} while in {state}"
+            state = entry["target"]
+        if state != row["state"]:
+            yield f"{name} is in {row['state']}, but its history leads to {state}"
+
+
+def timers(evidence):
+    for order, history in evidence.histories.items():
+        for before, entry in pairwise(history):
+            if before["target"] not in DELAYS:
+                continue
+            due = before["created_at"] + DELAYS[before["target"]]
+            # The database itself fills in `stored_at`, so no worker's clock can touch it.
+            if _kind(entry) == "after" and min(entry["created_at"], entry["stored_at"]) < due:
+                yield f"the timer of order {order} fired early"
+            if _kind(entry) != "after" and entry["created_at"] >= due:
+                yield f"order {order} took {entry['event']} after its deadline"
+        if any(entry["created_at"] > entry["stored_at"] for entry in history):
+            yield f"order {order} has a step dated in the future"
+        if history and history[-1]["target"] in DELAYS:
+            yield f"the timer of order {order} never fired"
+
+
+def balances(evidence):
+    """The orders that were charged, and those that were refunded, with a count of each.
+
+    Like a real gateway, this takes a key's money once and gives it back once.
+    """
+    charged, refunded = {}, {}
+    for line in evidence.lines("charge", "refund"):
+        if line["kind"] == "charge":
+            charged[line["key"]] = line["order"]
+        elif line["key"] in charged:
+            refunded[line["key"]] = line["order"]
+    return Counter(charged.values()), Counter(refunded.values())
+
+
+def money(evidence):
+    charged, refunded = balances(evidence)
+    for order, row in evidence.orders.items():
+        if charged[order] > 1 or charged[order] - refunded[order] != (row["state"] in PAID):
+            yield (
+                f"order {order} is {row['state']} with {charged[order]} charges "
+                f"and {refunded[order]} refunds"
+            )
+
+
+def outputs(evidence):
+    heard = defaultdict(dict)  # Delivery is at least once, so first arrivals count.
+    for line in evidence.lines("output"):
+        heard[line["order"]].setdefault(line["number"])
+    for order, history in evidence.histories.items():
+        emitted = sum(MOVES.get((e["source"], _kind(e)), ("", 0))[1] for e in history)
+        if list(heard[order]) != list(range(1, emitted + 1)):
+            yield f"order {order} emitted {emitted} outputs; {list(heard[order])} arrived"
+
+
+def messages(evidence):
+    history = evidence.depot_history
+    reserved = Counter(_json(e["payload"]) for e in history if e["event"] == "reserve")
+    for order, row in evidence.orders.items():
+        if reserved[order] != (row["state"] in PAID):
+            yield f"order {order} is {row['state']}, and the depot heard {reserved[order]} times"
+    if (count := _json(evidence.depot["state_data"])["context"]["count"]) != len(history) - 1:
+        yield f"the depot counted {count} of its {len(history) - 1} events"
+
+
+def jobs(evidence):
+    for job in evidence.jobs:
+        if job["status"] not in ("applied", "abandoned"):
+            yield f"the {job['kind']} of order {job['object_id']} is stuck, {job['status']}"
+    for order, row in evidence.orders.items():
+        if row["state"] == "charging":
+            yield f"order {order} is still charging"
+
+
+def check(evidence):
+    """The violations of each rule, by its name."""
+    rules = (sends, histories, timers, money, outputs, messages, jobs)
+    return {rule.__name__: list(rule(evidence)) for rule in rules}
+
+
+def figures(evidence):
+    charged, refunded = balances(evidence)
+    heard = evidence.lines("output")
+    return {
+        "orders": len(evidence.orders),
+        "history entries": len(evidence.entries),
+        "acknowledged sends": sum(line["applied"] for line in evidence.lines("answer")),
+        "timers fired": sum(_kind(entry) == "after" for entry in evidence.entries),
+        "charges": charged.total(),
+        "charges repeated under their key": len(evidence.lines("charge")) - charged.total(),
+        "refunds": refunded.total(),
+        "outputs": len({(line["order"], line["number"]) for line in heard}),
+        "messages": sum(entry["event"] == "reserve" for entry in evidence.depot_history),
+        "broker messages sent twice": len(evidence.lines("duplicate")),
+    }

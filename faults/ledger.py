@@ -1,0 +1,15 @@
+"""What happened outside the database, as lines of JSON that every process appends to."""
+
+import json
+import os
+
+
+def write(kind, **facts):
+    # One write to a file opened for appending: lines never mix, and no lock outlives a kill.
+    with open(os.environ["FAULTS_LEDGER"], "ab", buffering=0) as file:
+        file.write(json.dumps({"kind": kind, **facts}).encode() + b"\n")
+
+
+def read(path):
+    with open(path) as file:
+        return [json.loads(line) for line in file if line.endswith("\n")]

@@ -1,0 +1,42 @@
+"""Ways to take one safeguard out of the library, to show that the checker notices."""
+
+
+def remove_lock():
+    from django_statekit.runtime import batches, row
+
+    lock_rows = row.lock_rows
+
+    def read_rows(db, binding, model, keys, lock):
+        return lock_rows(db, binding, model, keys, "none")
+
+    row.lock_rows = batches.lock_rows = read_rows
+
+
+def remove_sweep():
+    from django_statekit.runtime import worker
+
+    worker.sweep = lambda db: None
+
+
+def remove_token():
+    from django_statekit.runtime import calls_lane
+
+    class AnyToken(str):
+        def __eq__(self, other):
+            return True
+
+        __hash__ = str.__hash__
+
+    store = calls_lane._store
+
+    def store_unfenced(db, claim, outcome):
+        claim.job.token = AnyToken()
+        return store(db, claim, outcome)
+
+    calls_lane._store = store_unfenced
+
+
+REMOVE = {"lock": remove_lock, "sweep": remove_sweep, "token": remove_token}
+
+# The unique index on versions stands behind the lock, and would turn each race into an error.
+SQL = {"lock": "ALTER TABLE django_statekit_entry DROP CONSTRAINT statekit_entry_version"}

@@ -1,0 +1,45 @@
+"""The outside world. It writes down each request, and the checker works out the balances."""
+
+import os
+import random
+import time
+from contextlib import suppress
+
+from django_statekit import EventRefused
+from django_statekit.retry import Permanent
+from faults import ledger
+
+LEASE = 3
+
+
+def charge(call):
+    order = call.context["order"]
+    luck = random.Random(f"{os.environ['FAULTS_SEED']} {order} {call.attempt}").random()
+    if luck < 0.03:
+        raise Permanent("The card was declined.")
+    if luck < 0.15:
+        raise ConnectionError("The gateway is busy.")
+    time.sleep(luck / 20)
+    ledger.write("charge", order=order, key=call.key, attempt=call.attempt)
+    if order % 25 == 3:
+        # Senders seldom hit this moment, so some customers cancel right here.
+        with suppress(EventRefused):
+            call.instance.send("cancel")
+    if call.attempt == 1 and order % 100 == 7:
+        outlive_lease(call)
+    return call.key
+
+
+def outlive_lease(call):
+    """Answer only once the order has moved on without this attempt."""
+    give_up = time.monotonic() + 5 * LEASE
+    while not call.cancelled() and time.monotonic() < give_up:
+        time.sleep(0.2)
+
+
+def refund(call):
+    ledger.write("refund", order=call.context["order"], key=call.key)
+
+
+def notify(call):
+    ledger.write("output", **call.payload)
