@@ -1,0 +1,147 @@
+"""A list action for each event: confirm, send in chunks, and sum up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin import ModelAdmin
+from django.contrib.admin.utils import model_ngettext
+from django.db.models import Model, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.functional import lazy
+from django.utils.html import format_html, format_html_join
+from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+
+from django_statekit.charts.errors import EventRefused, Stranded
+from django_statekit.runtime import access
+from django_statekit.runtime.binding import Binding, bindings_of
+from django_statekit.runtime.bulk import BulkResult, send_to_all
+from django_statekit.runtime.logs import log_error
+from django_statekit.runtime.row import LockedRow
+from django_statekit.runtime.sending import Command
+from django_statekit.tables import Entry
+
+from . import pages, wording
+from .forms import EventForm
+from .permissions import may_send
+
+_EXAMPLES = 5
+_CAUSES = 8
+
+
+@dataclass(slots=True, kw_only=True)
+class _AdminCommand(Command):
+    allows: Callable[[Model], bool]
+
+    def deliver(self, row: LockedRow) -> Entry | Exception:
+        if not self.allows(row.instance):
+            raise access.not_permitted(self.binding.machine, self.event, self.actor, row.instance)
+        return Command.deliver(self, row)
+
+
+class Leftovers:
+    """Counts the rows that an action passed over by cause, and keeps a few keys for each."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[int, str]] = Counter()
+        self.examples: dict[tuple[int, str], list[Any]] = defaultdict(list)
+
+    def add(self, key: Any, why: str, level: int = messages.WARNING) -> None:
+        if (level, why) not in self.counts and len(self.counts) >= _CAUSES:
+            why = _("Other causes.")
+        self.counts[level, why] += 1
+        if self.counts[level, why] <= _EXAMPLES:
+            self.examples[level, why].append(key)
+
+    def report(self, admin: "ModelAdmin[Any]", request: HttpRequest) -> None:
+        for (level, why), count in self.counts.most_common():
+            keys = self.examples[level, why]
+            urls = (pages.admin_url(admin.admin_site, admin.model, "change", key) for key in keys)
+            links = format_html_join(", ", '<a href="{}">{}</a>', zip(urls, keys, strict=True))
+            text = _("{count} failed: {why}")
+            if level != messages.ERROR:
+                text = _("{count} refused: {why}")
+            summary = text.format(count=count, why=why)
+            more = ", …" if count > len(keys) else ""
+            admin.message_user(request, format_html("{} ({}{})", summary, links, more), level)
+
+
+class SendAction:
+    def __init__(self, model: type[Model], binding: Binding, event: str) -> None:
+        self.model, self.binding, self.event = model, binding, event
+        self.__name__ = f"send-{binding.name}-{event}"
+        self.allowed_permissions = [self.__name__]
+        # The admin formats a description with %.
+        self.short_description = lazy(lambda: self._title().replace("%", "%%"), str)()
+
+    def _title(self) -> str:
+        title = _("Send “%s”") % self.binding.machine.events[self.event].label
+        if len(bindings_of(self.model)) == 1:
+            return title
+        return f"{capfirst(self.binding.field.verbose_name)}: {title}"
+
+    def __call__(
+        self, admin: "ModelAdmin[Any]", request: HttpRequest, rows: QuerySet[Any]
+    ) -> HttpResponse | None:
+        machine = self.binding.machine
+        label = machine.events[self.event].label
+        form = EventForm(
+            machine, self.event, request.POST if pages.CONFIRMED in request.POST else None
+        )
+        if not form.is_valid():
+            return pages.confirmation(
+                admin,
+                request,
+                form,
+                rows,
+                action=self.__name__,
+                title=self._title(),
+                button=label,
+                note=_("Any that cannot take the event are left as they are."),
+            )
+        command = _AdminCommand(
+            self.binding,
+            self.event,
+            form.payload,
+            request.user,
+            key=pages.click_key(request),
+            reason=form.cleaned_data["reason"],
+            external=True,
+            allows=lambda row: may_send(admin, request, machine, self.event, row),
+        )
+        leftovers = Leftovers()
+
+        def tally(result: BulkResult) -> None:
+            for key, refusal in result.refused.items():
+                leftovers.add(key, _cause(refusal))
+            for key, error in result.failed.items():
+                log_error(f'"{self.event}" raised on {self.binding.label} {key}', error)
+                leftovers.add(key, wording.failure(error), messages.ERROR)
+            # Memory stays flat however many rows refuse.
+            result.refused.clear()
+            result.failed.clear()
+
+        applied = send_to_all(rows, command, tally).applied
+        said = {"event": label, "count": applied, "rows": model_ngettext(admin.opts, applied)}
+        admin.message_user(
+            request,
+            _("“%(event)s” was applied to %(count)d %(rows)s.") % said,
+            messages.SUCCESS if applied else messages.WARNING,
+        )
+        leftovers.report(admin, request)
+        return None
+
+
+def _cause(refusal: EventRefused) -> str:
+    """Without the row's name, so that rows refused alike are counted together."""
+    if isinstance(refusal, Stranded):
+        return _("Their stored state does not fit the chart.")
+    causes = {
+        "wrong_state": _("Their state does not accept this event."),
+        "guard_failed": _("A guard refused it."),
+        "not_permitted": _("You do not have permission."),
+    }
+    return wording.first_line(refusal.reason or causes.get(refusal.code, str(refusal)))

@@ -1,0 +1,174 @@
+"""Joins the state pages to a project's `ModelAdmin`, adding to whatever that declares."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.contrib.admin.options import TO_FIELD_VAR
+from django.contrib.admin.utils import flatten, flatten_fieldsets, unquote
+from django.core.exceptions import PermissionDenied
+from django.db.models import Model
+from django.forms import BaseForm, Media
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern, path
+
+from django_statekit.models import Handle
+from django_statekit.runtime.access import public_events
+from django_statekit.runtime.binding import Binding, binding_of, bindings_of
+
+from . import pages, states
+from .bulk import SendAction
+from .overview import overview, overview_title
+from .panel import Panel
+from .permissions import may_send_in_bulk
+from .submission import Submission, button_in, edited_parts, submission_of
+
+if TYPE_CHECKING:
+    _ModelAdmin = admin.ModelAdmin[Any]
+else:
+    _ModelAdmin = object
+
+
+class StateMachineAdminMixin(_ModelAdmin):
+    """Put it before `ModelAdmin`. It serves every `StateField` of the model."""
+
+    def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
+        super().__init__(model, admin_site)
+        binding_of(model)  # says so if the model has no machine
+        self._bindings = bindings_of(model)
+        self._badges = {binding.name: _badge_column(binding) for binding in self._bindings}
+        if self.actions is None:
+            return
+        for binding in self._bindings:
+            for event in public_events(binding.machine):
+                action = SendAction(model, binding, event)
+                self.actions = [*self.actions, action]
+                allowed = partial(may_send_in_bulk, self, binding.machine, event)
+                setattr(self, f"has_{action.__name__}_permission", allowed)
+
+    @property
+    def media(self) -> Media:
+        return super().media + pages.STYLES
+
+    def get_urls(self) -> list[URLPattern]:
+        prefix = f"{self.opts.app_label}_{self.opts.model_name}"
+        overviews = [
+            path(
+                f"overview/{binding.name}/",
+                self.admin_site.admin_view(partial(overview, self, binding)),
+                name=f"{prefix}_{binding.name}_overview",
+            )
+            for binding in self._bindings
+        ]
+        return [*overviews, *super().get_urls()]
+
+    def _with_badges(self, columns: Iterable[Any]) -> list[Any]:
+        return [self._badges.get(column, column) for column in columns]
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        columns = self._with_badges(super().get_list_display(request))
+        return columns + [badge for badge in self._badges.values() if badge not in columns]
+
+    def get_list_display_links(self, request: HttpRequest, list_display: Any) -> Any:
+        links = super().get_list_display_links(request, list_display)
+        return links and self._with_badges(links)
+
+    def get_sortable_by(self, request: HttpRequest) -> list[Any]:
+        return self._with_badges(super().get_sortable_by(request))
+
+    def get_list_filter(self, request: HttpRequest) -> list[Any]:
+        ours = {name: (name, states.StateFilter) for name in self._badges}
+        listed = [
+            ours.get(item, item) if isinstance(item, str) else item
+            for item in super().get_list_filter(request)
+        ]
+        return [item for item in ours.values() if item not in listed] + listed
+
+    def changelist_view(
+        self, request: HttpRequest, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        response = super().changelist_view(request, extra_context)
+        if "cl" in (getattr(response, "context_data", None) or ()):
+            links = {
+                pages.admin_url(self.admin_site, self.model, f"{b.name}_overview"): (
+                    overview_title(self, b)
+                )
+                for b in self._bindings
+            }
+            pages.extend(response, "change_list", statekit_overviews=links)
+        return response
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Model | None = None) -> list[Any]:
+        """A state that `fields` or `fieldsets` names is read-only, since only events move it."""
+        readonly = list(super().get_readonly_fields(request, obj))
+        named = flatten(self.fields or ()) + flatten_fieldsets(self.fieldsets or ())
+        return readonly + [name for name in self._badges if name in named and name not in readonly]
+
+    def changeform_view(
+        self,
+        request: HttpRequest,
+        object_id: str | None = None,
+        form_url: str = "",
+        extra_context: dict[str, Any] | None = None,
+    ) -> HttpResponse:
+        django_view = super().changeform_view
+
+        def view(request: HttpRequest) -> HttpResponse:
+            return django_view(request, object_id, form_url, extra_context)
+
+        if object_id is None or not (button := button_in(request, self.model)):
+            return view(request)
+        if TO_FIELD_VAR in request.POST or TO_FIELD_VAR in request.GET:
+            raise PermissionDenied  # The URL would name one row here and another to Django.
+        row = self.get_object(request, unquote(object_id))
+        return Submission(self, request, row, button, view).respond() if row else view(request)
+
+    def get_form(
+        self, request: HttpRequest, obj: Model | None = None, change: bool = False, **kwargs: Any
+    ) -> Any:
+        form = super().get_form(request, obj, change, **kwargs)
+        submission = submission_of(request)
+        if submission and submission.holding:
+            return type(form.__name__, (form,), {"is_valid": _never_valid})
+        return form
+
+    def log_change(self, request: HttpRequest, obj: Model, message: Any) -> Any:
+        if message or not submission_of(request):
+            return super().log_change(request, obj, message)
+        return None
+
+    def response_change(self, request: HttpRequest, obj: Model) -> HttpResponse:
+        # With a button pressed the save may yet be undone, so nothing is announced here.
+        return HttpResponse() if submission_of(request) else super().response_change(request, obj)
+
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        response = super().render_change_form(request, context, *args, **kwargs)
+        row = context.get("original")
+        if row is not None and not context.get("is_popup") and not context.get("to_field"):
+            submission = submission_of(request)
+            opened = submission.button if submission else None
+            pages.extend(
+                response,
+                "change_form",
+                statekit_panels=[Panel(self, request, b, row, opened) for b in self._bindings],
+                statekit_unsaved=edited_parts(context) if submission else [],
+            )
+        return response
+
+
+def _never_valid(form: BaseForm) -> bool:
+    """Django shows an invalid form again as it was filled in, and saves nothing."""
+    form.full_clean()
+    return False
+
+
+def _badge_column(binding: Binding) -> Callable[[Model], str]:
+    @admin.display(description=binding.field.verbose_name, ordering=binding.name)
+    def column(row: Model) -> str:
+        return states.badge(binding.machine, Handle(binding, row).value)
+
+    column.__name__ = binding.name
+    return column

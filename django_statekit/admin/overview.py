@@ -1,0 +1,148 @@
+"""One machine across all its rows: where they are, how they move and how long they wait."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.contrib.admin import ModelAdmin
+from django.core.exceptions import PermissionDenied
+from django.db.models import F, FloatField, QuerySet
+from django.db.models.functions import Cast
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+from django.utils.formats import number_format
+from django.utils.http import urlencode
+from django.utils.text import capfirst
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
+
+from django_statekit.charts.nodes import Node
+from django_statekit.models.queryset import entered_at
+from django_statekit.runtime import clock
+from django_statekit.runtime.binding import Binding, bindings_of
+
+from . import states, statistics, wording
+from .pages import admin_url, page
+
+_OLDEST = 3
+_PERIODS = {
+    "day": (_("24 hours"), timedelta(days=1)),
+    "week": (_("7 days"), timedelta(days=7)),
+    "month": (_("30 days"), timedelta(days=30)),
+    "year": (_("365 days"), timedelta(days=365)),
+    "all": (_("All time"), None),
+}
+
+
+def overview_title(admin: "ModelAdmin[Any]", binding: Binding) -> str:
+    if len(bindings_of(admin.model)) == 1:
+        return gettext("Overview")
+    return gettext("%s overview") % capfirst(binding.field.verbose_name)
+
+
+def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -> HttpResponse:
+    if not admin.has_view_or_change_permission(request):
+        raise PermissionDenied
+    machine, rows = binding.machine, states.plain_rows(admin.get_queryset(request))
+    now = clock.estimate(rows.db)
+    period = request.GET.get("period", "")
+    period = period if period in _PERIODS else "week"
+    census = states.census(binding, rows)
+    listing = admin_url(admin.admin_site, admin.model, "changelist")
+    nodes = states.states_of(machine)
+    current = [
+        {
+            "indent": states.indent(node),
+            "label": node.label,
+            "count": _number(census.by_path[node.path]),
+            "url": f"{listing}?{urlencode({f'{binding.name}__matches': node.path})}",
+            "oldest": _oldest(admin, binding, rows, node, now) if census.by_path[node.path] else [],
+        }
+        for node in nodes
+    ]
+    current += [
+        {
+            "label": states.badge(machine, value),
+            "count": _number(count),
+            "url": f"{listing}?{urlencode({f'{binding.name}__exact': value})}",
+        }
+        for value, count in sorted(census.stranded.items())
+    ]
+    counts = {node.path: count for node in nodes if (count := census.by_path[node.path])}
+    notes = {path: ngettext("%s row", "%s rows", n) % _number(n) for path, n in counts.items()}
+    return page(
+        admin,
+        request,
+        "overview",
+        title=overview_title(admin, binding),
+        subtitle=capfirst(admin.opts.verbose_name_plural),
+        diagram=states.diagram(machine, notes=notes),
+        current=current,
+        period=period,
+        periods={name: label for name, (label, _length) in _PERIODS.items()},
+        **_history(binding, rows, now, _PERIODS[period][1]),
+    )
+
+
+def _oldest(
+    admin: "ModelAdmin[Any]", binding: Binding, rows: QuerySet[Any], node: Node, now: datetime
+) -> list[dict[str, Any]]:
+    if node.children or node.kind == "final":
+        return []
+    waiting = (
+        rows.filter(**{f"{binding.name}__matches": node.path})
+        .annotate(statekit_since=Cast(entered_at(binding, node.path), FloatField()))
+        .values_list("pk", "statekit_since")
+    )
+    # A row that has not started has no entry time.
+    oldest = waiting.order_by(F("statekit_since").asc(nulls_last=True))[:_OLDEST]
+    return [
+        {
+            "key": str(key),
+            "url": admin_url(admin.admin_site, admin.model, "change", key),
+            "age": wording.duration(max(now.timestamp() - since, 0)),
+        }
+        for key, since in oldest
+        if since is not None
+    ]
+
+
+def _history(
+    binding: Binding, rows: QuerySet[Any], now: datetime, length: timedelta | None
+) -> dict[str, Any]:
+    machine = binding.machine
+    since = None if length is None else now - length
+    if since and not settings.USE_TZ:
+        since = timezone.make_naive(since, timezone.get_default_timezone())
+    activity = statistics.activity(statistics.entries_of(binding, rows, since))
+    labels = wording.event_labels(machine)
+
+    def place(value: str) -> list[int]:
+        configuration = machine.configurations.parse(value)
+        return [node.order for node in configuration.leaf_nodes] if configuration else []
+
+    stays = [
+        {
+            "state": states.badge(machine, value),
+            "count": _number(stay.stays),
+            "median": wording.duration(stay.median),
+            "p95": wording.duration(stay.p95),
+        }
+        for value, stay in sorted(activity.stays.items(), key=lambda item: place(item[0]))
+    ]
+    most = max(activity.transitions.values(), default=0)
+    transitions = [
+        {
+            "source": machine.label(source) if source else "",
+            "event": labels.get(event, event),
+            "target": machine.label(target),
+            "count": _number(count),
+            "share": f"{count / most:.3f}",
+        }
+        for (source, event, target), count in activity.transitions.most_common()
+    ]
+    return {"stays": stays, "transitions": transitions}
+
+
+def _number(count: int) -> str:
+    return number_format(count, use_l10n=True, force_grouping=True)

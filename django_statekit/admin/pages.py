@@ -1,0 +1,65 @@
+"""What the admin's pages share: links, a frame, and the key that makes a second click harmless."""
+
+from typing import Any
+
+import django
+from django.contrib.admin import AdminSite, ModelAdmin
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.utils import model_ngettext, quote
+from django.db.models import Model, QuerySet
+from django.forms import Form, Media
+from django.http import HttpRequest, HttpResponse
+from django.template.loader import select_template
+from django.template.response import TemplateResponse
+from django.urls import reverse
+from django.utils.crypto import get_random_string
+
+from django_statekit.runtime.digest import digest
+
+STYLES = Media(css={"all": ["statekit/admin.css"]})
+CONFIRMED = "_confirmed"
+_LISTED = 10
+
+
+def admin_url(site: AdminSite, model: type[Model], view: str, *args: Any) -> str:
+    name = f"admin:{model._meta.app_label}_{model._meta.model_name}_{view}"
+    return reverse(name, args=[quote(str(arg)) for arg in args], current_app=site.name)
+
+
+def page(
+    admin: "ModelAdmin[Any]", request: HttpRequest, template: str, **context: Any
+) -> TemplateResponse:
+    request.current_app = admin.admin_site.name
+    frame = {"opts": admin.opts, "styles": STYLES, "crumbs_are_a_list": django.VERSION >= (6, 1)}
+    context = admin.admin_site.each_context(request) | frame | context
+    return TemplateResponse(request, f"statekit/admin/{template}.html", context)
+
+
+def confirmation(
+    admin: "ModelAdmin[Any]", request: HttpRequest, form: Form, rows: QuerySet[Any], **context: Any
+) -> TemplateResponse:
+    """A page that posts an action's selection back. "Select all" stays a flag, not a list."""
+    hidden = [(ACTION_CHECKBOX_NAME, key) for key in request.POST.getlist(ACTION_CHECKBOX_NAME)]
+    hidden += [
+        ("select_across", request.POST.get("select_across", "0")),
+        (CONFIRMED, get_random_string(16)),
+    ]
+    count, sample = rows.count(), list(rows[:_LISTED])
+    context.update(count=count, sample=sample, unlisted=count - len(sample))
+    context.update(noun=model_ngettext(admin.opts, count))
+    return page(admin, request, "confirm", form=form, hidden=hidden, **context)
+
+
+def extend(response: HttpResponse, template: str, **context: Any) -> None:
+    """Add to whichever template the project chose, rather than replacing it."""
+    if isinstance(response, TemplateResponse) and response.context_data is not None:
+        chosen: Any = response.template_name
+        base = select_template([chosen] if isinstance(chosen, str) else chosen)
+        response.context_data.update(context, statekit_base=base)
+        response.template_name = f"statekit/admin/{template}.html"
+
+
+def click_key(request: HttpRequest) -> str:
+    """The same for both requests of a double click, and for no other."""
+    uploads = (f"{upload.name} {upload.size}" for upload in request.FILES.values())  # type: ignore[union-attr]
+    return digest("admin", str(request.user.pk), request.POST.urlencode(), *uploads)

@@ -1,0 +1,192 @@
+"""What a row's page says about one machine: where it is, what may happen, and what has."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote
+
+from django.contrib.admin import ModelAdmin
+from django.db.models import Model
+from django.http import HttpRequest, QueryDict
+from django.utils.translation import gettext as _
+
+from django_statekit.charts.errors import Stranded
+from django_statekit.charts.placing import FORCED
+from django_statekit.models import Handle
+from django_statekit.runtime import access, clock
+from django_statekit.runtime.binding import Binding, write_database
+from django_statekit.runtime.logs import log_error
+from django_statekit.runtime.record import entered_key, own_data
+from django_statekit.tables import Job
+
+from . import states, wording
+from .forms import EventForm, ForceForm, ReasonForm
+from .jobs import is_in_trouble
+from .pages import admin_url
+from .permissions import may_force, may_send
+
+PAGE = 10
+_JOBS = 20
+
+
+@dataclass(frozen=True)
+class Button:
+    """An event of one machine, or its forcing, as the page names it."""
+
+    binding: Binding
+    event: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.binding.name}:{quote(self.event, safe='')}:"
+
+    @property
+    def label(self) -> str:
+        if self.event == FORCED:
+            return _("Force a state")
+        return str(self.binding.machine.events[self.event].label)
+
+    def form(self, data: QueryDict | None = None) -> ReasonForm:
+        if self.event == FORCED:
+            return ForceForm(self.binding.machine, data, prefix=self.name)
+        return EventForm(self.binding.machine, self.event, data, prefix=self.name)
+
+    def is_allowed(self, admin: "ModelAdmin[Any]", request: HttpRequest, row: Model) -> bool:
+        if self.event == FORCED:
+            return may_force(request) and admin.has_view_or_change_permission(request, row)
+        return may_send(admin, request, self.binding.machine, self.event, row)
+
+
+def buttons_of(binding: Binding) -> list[Button]:
+    return [Button(binding, event) for event in (*access.public_events(binding.machine), FORCED)]
+
+
+def version_name(binding: Binding) -> str:
+    return f"{binding.name}:version"
+
+
+class Panel:
+    """`opened` is the button whose form is shown again, with what was typed in it."""
+
+    def __init__(
+        self,
+        admin: "ModelAdmin[Any]",
+        request: HttpRequest,
+        binding: Binding,
+        row: Model,
+        opened: Button | None,
+    ) -> None:
+        self.admin, self.request, self.binding, self.opened = admin, request, binding, opened
+        self.handle = handle = Handle(binding, row)
+        self.now = clock.estimate(write_database(row))
+        self.title = binding.field.verbose_name
+        self.badge = states.badge(binding.machine, handle.value)
+        self.version_name = version_name(binding)
+        self.configuration = binding.machine.configurations.parse(handle.value)
+        self.problem = ""
+        try:
+            self.done = handle.snapshot.done
+        except Stranded as stranded:
+            self.problem = str(stranded)
+
+    def stay(self) -> str:
+        entered = own_data(self.binding, self.handle.instance).get("entered", {})
+        leaves = self.configuration.leaves if self.configuration else ()
+        since = max((entered.get(entered_key(leaf), 0) for leaf in leaves), default=0)
+        return wording.duration(max(self.now.timestamp() - since, 0)) if since else ""
+
+    @cached_property
+    def diagram(self) -> str:
+        active = self.configuration.value if self.configuration else ""
+        return states.diagram(self.binding.machine, active)
+
+    def outline(self) -> list[dict[str, Any]]:
+        active = self.configuration.paths if self.configuration else ()
+        return [
+            {"label": f"{states.indent(node)}{node.label}", "active": node.path in active}
+            for node in states.states_of(self.binding.machine)
+        ]
+
+    @cached_property
+    def offers(self) -> list[dict[str, Any]]:
+        offers = []
+        for button in buttons_of(self.binding):
+            is_force, is_open = button.event == FORCED, button == self.opened
+            if not (is_force or self._handles(button.event)):
+                continue
+            if button.is_allowed(self.admin, self.request, self.handle.instance):
+                offers.append(
+                    {
+                        "button": button,
+                        "force": is_force,
+                        "open": is_open,
+                        "blocked": "" if is_force or is_open else self._obstacle(button.event),
+                        "form": button.form(self.request.POST if is_open else None),
+                    }
+                )
+        return offers
+
+    def _handles(self, event: str) -> bool:
+        configuration = None if self.problem else self.configuration
+        return bool(configuration and configuration.choices_for(event))
+
+    def _obstacle(self, event: str) -> str:
+        try:
+            refusal = self.handle.refusal(event, actor=self.request.user, external=True)
+        except Exception as error:
+            # This is the page on which a broken row is looked at, so it must open.
+            log_error(f'A guard of "{event}" on {self.binding.label} raised', error)
+            return _("Its guard raised %s") % wording.failure(error)
+        return (refusal.reason or _("A guard refuses it.")) if refusal else ""
+
+    @cached_property
+    def work(self) -> dict[str, Any]:
+        site, jobs = self.admin.admin_site, self.handle.jobs()
+        linked = site.is_registered(Job) and site.get_model_admin(Job).has_view_permission(
+            self.request
+        )
+        # Whatever has gone wrong comes first, however much is queued behind it.
+        found = list(jobs.order_by("-attempts", "due_at", "id")[:_JOBS])
+        shown = [
+            {
+                "job": job,
+                "name": wording.job_name(job),
+                "due": wording.job_due(job, self.now),
+                "trouble": is_in_trouble(job, self.now),
+                "error": wording.first_line(job.last_error),
+                "url": admin_url(site, Job, "change", job.pk) if linked else "",
+            }
+            for job in found
+        ]
+        return {"jobs": shown, "more": jobs.count() - _JOBS if len(found) == _JOBS else 0}
+
+    @cached_property
+    def timeline(self) -> dict[str, Any]:
+        """Newest first, paged by version so that a long history costs no more than a short one."""
+        machine, latest = self.binding.machine, self.handle.version
+        parameter = f"{self.binding.name}-until"
+        asked = self.request.GET.get(parameter, "")
+        until = min(int(asked), latest) if asked.isdecimal() and len(asked) < 19 else latest
+        entries = list(self.handle.history().filter(version__lte=until).reverse()[: PAGE + 1])
+        labels = wording.event_labels(machine)
+
+        def link(version: int) -> str:
+            query = self.request.GET.copy()
+            query[parameter] = str(version)
+            return f"?{query.urlencode()}#statekit-{self.binding.name}-timeline"
+
+        steps = [
+            {
+                "entry": entry,
+                "event": labels.get(entry.event, entry.event),
+                "source": machine.label(entry.source) if entry.source else "",
+                "target": machine.label(entry.target),
+                "payload": "" if entry.payload is None else wording.as_json(entry.payload),
+            }
+            for entry in entries[:PAGE]
+        ]
+        return {
+            "steps": steps,
+            "older": link(entries[PAGE].version) if len(entries) > PAGE else "",
+            "newer": link(until + PAGE) if until < latest else "",
+        }

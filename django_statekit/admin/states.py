@@ -1,0 +1,103 @@
+"""Showing states: badges, the tree with its counts, the diagram and the list filter."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from django.contrib.admin import FieldListFilter, ShowFacets
+from django.contrib.admin.views.main import ChangeList
+from django.db.models import Count, QuerySet
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString, mark_safe
+from django.utils.translation import gettext as _
+
+from django_statekit.charts.errors import ChartError
+from django_statekit.charts.machine import Machine
+from django_statekit.charts.nodes import Node
+from django_statekit.runtime.binding import Binding, all_rows, binding_of
+
+
+class Census(NamedTuple):
+    by_path: Counter[str]  # a row counts for each of its active states, parents included
+    stranded: dict[str, int]  # by stored value
+
+
+def badge(machine: Machine, value: str) -> SafeString:
+    configuration = machine.configurations.parse(value)
+    if configuration is None:
+        markup = '<span class="statekit-badge stranded" title="{}">{}</span>'
+        return format_html(markup, _("This state is no longer in the chart."), value)
+    kind = "done" if configuration.done else "active"
+    leaves = ((kind, trail(leaf)) for leaf in configuration.leaf_nodes)
+    return format_html_join(" ", '<span class="statekit-badge {}">{}</span>', leaves)
+
+
+def trail(node: Node) -> str:
+    """A state's label after those of its parents, which tell two of the same name apart."""
+    nodes = [up for up in (node, *node.ancestors()) if up.parent] or [node]
+    return " \N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK} ".join(
+        str(up.label) for up in reversed(nodes)
+    )
+
+
+def states_of(machine: Machine) -> list[Node]:
+    """In document order, without the root and history states."""
+    return [n for n in machine.chart.nodes.values() if n.parent and n.kind != "history"]
+
+
+def indent(node: Node) -> str:
+    return "\N{EM SPACE}" * node.path.count(".")
+
+
+def diagram(machine: Machine, active: str = "", notes: Mapping[str, str] | None = None) -> str:
+    """Empty without the `diagrams` extra, or if the chart is too large to draw."""
+    try:
+        return mark_safe(machine.to_svg(active, notes))
+    except (ImportError, ChartError):
+        return ""
+
+
+def plain_rows(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """The same rows, free of a project's grouping, which would change what is counted."""
+    if rows.query.distinct or rows.query.group_by:
+        return all_rows(rows.model, rows.db).filter(pk__in=rows.order_by().values("pk"))
+    return rows.order_by()
+
+
+def census(binding: Binding, rows: QuerySet[Any]) -> Census:
+    found = Census(Counter(), {})
+    for value, count in plain_rows(rows).values_list(binding.name).annotate(statekit=Count("*")):
+        if configuration := binding.machine.configurations.parse(value or ""):
+            found.by_path.update(dict.fromkeys(configuration.paths, count))
+        else:
+            found.stranded[value] = count
+    return found
+
+
+class StateFilter(FieldListFilter):
+    """A parent state stands for everything inside it. All the counts take one query."""
+
+    def expected_parameters(self) -> list[str | None]:
+        return [f"{self.field_path}__matches", f"{self.field_path}__exact"]
+
+    def choices(self, changelist: ChangeList) -> Iterator[Any]:
+        matches, exact = parameters = list(map(str, self.expected_parameters()))
+        binding = binding_of(changelist.model, self.field_path)
+        counted = changelist.model_admin.show_facets is not ShowFacets.NEVER
+        found = Census(Counter(), {})
+        if counted:
+            found = census(binding, changelist.get_queryset(self.request, [*parameters]))
+
+        def choice(label: str, count: int, chosen: dict[str, str]) -> dict[str, Any]:
+            return {
+                "selected": self.used_parameters == {k: [v] for k, v in chosen.items()},
+                "query_string": changelist.get_query_string(chosen, parameters),
+                "display": f"{label} ({count})" if counted else label,
+            }
+
+        yield choice(_("All"), found.by_path[""] + sum(found.stranded.values()), {})
+        for node in states_of(binding.machine):
+            label = f"{indent(node)}{node.label}"
+            yield choice(label, found.by_path[node.path], {matches: node.path})
+        for value, count in sorted(found.stranded.items()):
+            yield choice(_("Not in the chart: %s") % value, count, {exact: value})

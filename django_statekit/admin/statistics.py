@@ -1,0 +1,89 @@
+"""What a machine's history adds up to. The database groups it in one pass."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from datetime import datetime
+from math import ceil
+from typing import Any, NamedTuple
+
+from django.db import connections
+from django.db.models import CharField, Count, F, Max, Min, QuerySet, UUIDField, Value
+from django.db.models.functions import Cast, Floor, Ln, Replace
+
+from django_statekit.runtime.binding import Binding
+from django_statekit.tables import Entry
+
+# Sorting every stay would be slow, and MySQL and SQLite have no percentiles. Stays are counted in
+# bands that are each 2% wider than the last instead.
+_BANDS_PER_E = 50
+_SHORTEST = 0.001
+
+
+class Band(NamedTuple):
+    stays: int
+    shortest: float
+    longest: float
+
+
+class Stay(NamedTuple):
+    stays: int
+    median: float
+    p95: float
+
+
+class Activity(NamedTuple):
+    transitions: Counter[tuple[str, str, str]]  # by source, event and target
+    stays: dict[str, Stay]  # by stored value
+
+
+def entries_of(binding: Binding, rows: QuerySet[Any], since: datetime | None) -> QuerySet[Entry]:
+    """If `rows` is filtered, as for a tenant, the history of other rows is left out."""
+    entries = Entry.objects.using(rows.db).filter(machine=binding.label)
+    if since:
+        entries = entries.filter(created_at__gte=since)
+    if not rows.query.where and rows.model._meta.concrete_model is binding.model:
+        return entries
+    connection, pk = connections[rows.db], binding.model._meta.pk
+    key: Any = F(pk.attname)
+    object_id: Any = F("object_id")
+    is_uuid = isinstance(getattr(pk, "target_field", pk), UUIDField)
+    if connection.vendor == "postgresql":
+        key = Cast(key, CharField())
+    elif is_uuid and not connection.features.has_native_uuid_field:
+        object_id = Replace(object_id, Value("-"))
+    return entries.alias(key=object_id).filter(key__in=rows.values(statekit_key=key))
+
+
+def activity(entries: QuerySet[Entry]) -> Activity:
+    groups = (
+        entries.annotate(band=Floor(Ln(F("stayed") + _SHORTEST) * _BANDS_PER_E))
+        .values_list("source", "event", "target", "band")
+        .annotate(count=Count("*"), shortest=Min("stayed"), longest=Max("stayed"))
+    )
+    transitions: Counter[tuple[str, str, str]] = Counter()
+    bands: dict[str, dict[float, list[Band]]] = defaultdict(lambda: defaultdict(list))
+    for source, event, target, band, count, shortest, longest in groups:
+        transitions[source, event, target] += count
+        if band is not None:
+            bands[source][band].append(Band(count, shortest, longest))
+    stays = {}
+    for source, found in bands.items():
+        ordered = [_merged(found[band]) for band in sorted(found)]
+        total = sum(band.stays for band in ordered)
+        middle = (_nth(ordered, (total + 1) // 2) + _nth(ordered, total // 2 + 1)) / 2
+        stays[source] = Stay(total, middle, _nth(ordered, ceil(total * 95 / 100)))
+    return Activity(transitions, stays)
+
+
+def _merged(bands: Iterable[Band]) -> Band:
+    stays, shortest, longest = zip(*bands, strict=True)
+    return Band(sum(stays), min(shortest), max(longest))
+
+
+def _nth(bands: list[Band], rank: int) -> float:
+    """The stay at a rank from 1, taking those in a band to be evenly spread."""
+    for band in bands:
+        if rank <= band.stays:
+            break
+        rank -= band.stays
+    return band.shortest + (band.longest - band.shortest) * (rank - 1) / max(band.stays - 1, 1)

@@ -1,0 +1,77 @@
+"""Events, jobs, errors and durations as people read them."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from django.utils.translation import gettext as _
+
+from django_statekit.charts.machine import CREATED, Machine
+from django_statekit.charts.placing import ADOPTED, FORCED
+from django_statekit.runtime.operator import DISCARDED, RETRIED
+from django_statekit.tables import Job
+
+
+def event_labels(machine: Machine) -> dict[str, str]:
+    """For each event that today's chart can put in history."""
+    labels = {
+        CREATED: _("Created"),
+        ADOPTED: _("Adopted"),
+        FORCED: _("Forced"),
+        RETRIED: _("Job retried"),
+        DISCARDED: _("Job discarded"),
+    }
+    for timer in machine.chart.timers.values():
+        labels[timer.event] = _("Timer: %s") % timer.label
+    for call in machine.chart.invocations.values():
+        labels[call.done_event] = _("%s succeeded") % call.label
+        labels[call.error_event] = _("%s failed") % call.label
+    return labels | {name: str(event.label) for name, event in machine.events.items()}
+
+
+def job_name(job: Job) -> str:
+    """Without the path of the state that it belongs to."""
+    belongs_to_state = job.kind not in (Job.Kind.OUTPUT, Job.Kind.MESSAGE)
+    return job.name.split("|", 1)[-1] if belongs_to_state else job.name
+
+
+def job_due(job: Job, now: datetime) -> str:
+    if job.due_at is None:
+        return ""
+    seconds = (job.due_at - now).total_seconds()
+    if seconds < 0:
+        return _("%s overdue") % duration(-seconds)
+    if job.status == Job.Status.RUNNING:
+        return _("times out in %s") % duration(seconds)
+    return _("in %s") % duration(seconds)
+
+
+def first_line(text: str) -> str:
+    return text.partition("\n")[0][:200]
+
+
+def failure(error: Exception) -> str:
+    return first_line(f"{type(error).__name__}: {error}")
+
+
+def as_json(value: Any) -> str:
+    def with_text_keys(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {str(key): with_text_keys(item) for key, item in part.items()}
+        return [*map(with_text_keys, part)] if isinstance(part, list) else part
+
+    return json.dumps(with_text_keys(value), ensure_ascii=False, default=str)
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units, such as "3 h 20 min"."""
+    if seconds < 1:
+        return _("%d ms") % round(seconds * 1000)
+    units = [(86400, _("%d d")), (3600, _("%d h")), (60, _("%d min")), (1, _("%d s"))]
+    left = round(seconds)
+    parts = []
+    for size, form in [unit for unit in units if unit[0] <= left][:2]:
+        count, left = divmod(left, size)
+        if count:
+            parts.append(form % count)
+    return " ".join(parts)
