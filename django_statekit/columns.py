@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import time
@@ -44,14 +45,25 @@ class UTCField(_DateTimeField):
         return value and value.replace(tzinfo=UTC)
 
 
+class _ValueDecoder(json.JSONDecoder):
+    def decode(self, s: str, *args: Any) -> Any:
+        return decode(super().decode(s))
+
+
 class ValueField(models.JSONField):
     """JSON that also keeps Decimal, UUID, dates and times, in the database and in fixtures."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.decoder = _ValueDecoder  # for the database's text, and for XML fixtures
+
+    def deconstruct(self) -> Any:
+        name, path, args, kwargs = super().deconstruct()
+        del kwargs["decoder"]
+        return name, path, args, kwargs
+
     def get_prep_value(self, value: Any) -> Any:
         return encode(value, "The value", sys.maxsize)
-
-    def from_db_value(self, value: Any, expression: Any, connection: BaseDatabaseWrapper) -> Any:
-        return decode(super().from_db_value(value, expression, connection))
 
     def value_from_object(self, obj: models.Model) -> Any:
         return self.get_prep_value(super().value_from_object(obj))

@@ -1,5 +1,7 @@
 """What a project's models use."""
 
+from importlib.util import find_spec
+
 from django_statekit.runtime.bulk import BulkResult
 from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
 from django_statekit.tables import Actor, Entry, Job
@@ -8,6 +10,11 @@ from .fields import StateDataField, StateField
 from .handle import Handle
 from .mixin import StateMachineMixin
 from .queryset import StateQuerySet
+
+if find_spec("django_filters"):
+    from . import filtering
+
+    filtering.register()
 
 __all__ = [
     "Actor",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partialmethod
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from django.db.models.query_utils import DeferredAttribute
 
 from django_statekit.charts.machine import Machine
 from django_statekit.charts.names import plain
+from django_statekit.charts.snapshot import known_path
 from django_statekit.runtime.binding import Binding, all_rows, write_database
 from django_statekit.runtime.record import fresh_data, subclass_label
 
@@ -57,13 +59,32 @@ class StateDataField(_Guarded, models.JSONField):
             return super().pre_save(model_instance, add)
         attributes = vars(model_instance)
         if self.owner and add:
-            # Always a new run, so that a clone or a reused key inherits nothing.
-            attributes[self.attname] = fresh_data(subclass_label(self.owner, model_instance))
-            return attributes[self.attname]
+            # Always a new run, so that a clone or a reused key inherits no history or jobs.
+            data = fresh_data(subclass_label(self.owner, model_instance))
+            if context := (attributes.get(self.attname) or {}).get("context"):
+                data["context"] = context
+            attributes[self.attname] = data
+            return data
         if self.owner and self.owner.writing_key in attributes:
             attributes[self.owner.writing_key] = "written"
             return attributes[self.attname]
+        if not self.owner:
+            self._refuse_edit(model_instance)
         return _KEEP
+
+    def _refuse_edit(self, instance: models.Model) -> None:
+        """Raise if saving would silently drop a data migration's change to this column."""
+        if not (edited := vars(instance).get(self.attname)):
+            return
+        stored = _stored(self, instance, write_database(instance))
+        if any(
+            data != edited and (data or edited).get("version") == edited.get("version")
+            for data in stored
+        ):
+            raise ValueError(
+                f'{type(instance).__name__} {instance.pk} has a changed "{self.name}", which '
+                f"save() never writes. Use filter(pk=...).update({self.name}=...)."
+            )
 
 
 class _StateAttribute(DeferredAttribute):
@@ -76,6 +97,17 @@ class _StateAttribute(DeferredAttribute):
         if not instance._state.adding:
             attributes.setdefault(field.loaded_key, attributes.get(field.attname, _KEEP))
         attributes[field.attname] = value
+
+    def __delete__(self, instance: models.Model) -> None:
+        instance.__dict__.pop(self.field.attname, None)
+        instance.__dict__.pop(self.field.loaded_key, None)
+
+    def fetch_many(self, instances: Iterable[models.Model]) -> None:
+        """Django 6.1 loads a deferred value by assigning it."""
+        deferred = [i for i in instances if self.field.attname not in i.__dict__]
+        super().fetch_many(deferred)
+        for instance in deferred:
+            instance.__dict__.pop(self.field.loaded_key, None)
 
 
 class StateField(_Guarded, _CharField):
@@ -91,12 +123,14 @@ class StateField(_Guarded, _CharField):
         # Blank, so that adding the field to a table with rows asks for no default. An empty
         # value stands for the initial state.
         defaults: dict[str, Any] = {"max_length": 255, "db_index": True, "blank": True}
-        super().__init__(*args, **(defaults | kwargs | {"editable": False}))
+        kwargs["editable"] = False
+        super().__init__(*args, **(defaults | kwargs))
 
     def deconstruct(self) -> Any:
         name, path, args, kwargs = super().deconstruct()
         if type(self) is StateField:
             path = "django_statekit.models.StateField"
+        kwargs["max_length"] = self.max_length
         if not self.db_index:  # type: ignore[attr-defined]
             kwargs["db_index"] = False
         if not self.blank:
@@ -106,14 +140,14 @@ class StateField(_Guarded, _CharField):
     def contribute_to_class(
         self, cls: type[models.Model], name: str, *args: Any, **kwargs: Any
     ) -> None:
+        display = getattr(cls, f"get_{name}_display", None) or partialmethod(_display, name)
         super().contribute_to_class(cls, name, *args, **kwargs)
         self.binding = None
         self.loaded_key = f"_{name}_loaded"
-        if self.machine is None or cls._meta.abstract:
+        if self.machine is None:
             return
-        if f"get_{name}_display" not in dir(cls) or self.choices:
-            setattr(cls, f"get_{name}_display", partialmethod(_display, self))
-        if self.is_copy:
+        setattr(cls, f"get_{name}_display", display)
+        if self.is_copy or cls._meta.abstract:
             return
         data = StateDataField(null=True, blank=True, editable=False)
         data.creation_counter = self.creation_counter + 0.5  # type: ignore[assignment]
@@ -130,7 +164,11 @@ class StateField(_Guarded, _CharField):
         attributes = vars(model_instance)
         if add or self.is_copy or (self.binding and self.binding.writing_key in attributes):
             attributes.pop(self.loaded_key, None)
-            return plain(super().pre_save(model_instance, add))
+            value = plain(super().pre_save(model_instance, add))
+            if add and self.binding and isinstance(value, str):
+                for path in value.split("|"):
+                    known_path(self.binding.machine.chart, path)
+            return value
         self.refuse_assignment(model_instance, write_database(model_instance))
         return _KEEP
 
@@ -142,9 +180,7 @@ class StateField(_Guarded, _CharField):
         before = self.get_default() if instance._state.adding else assigned
         if attributes.get(self.loaded_key, before) == assigned:
             return
-        rows = all_rows(self.model, db)
-        row = rows.filter(pk=getattr(instance, self.model._meta.pk.attname))
-        if any(stored != assigned for stored in row.values_list(self.attname, flat=True)):
+        if any(stored != assigned for stored in _stored(self, instance, db)):
             raise ValueError(
                 f'{type(instance).__name__} {instance.pk} was assigned {self.name}="{assigned}", '
                 f"but only events move a stored row. Use {self.name}_machine.send(event), or "
@@ -153,9 +189,16 @@ class StateField(_Guarded, _CharField):
             )
 
 
-def _display(instance: models.Model, field: StateField) -> str:
-    assert field.machine
-    return field.machine.label(plain(getattr(instance, field.attname)) or "")
+def _stored(field: models.Field[Any, Any], instance: models.Model, db: str) -> Iterable[Any]:
+    """The column's value in the instance's row, or nothing if it has no row."""
+    row = all_rows(field.model, db).filter(pk=getattr(instance, field.model._meta.pk.attname))
+    return row.values_list(field.attname, flat=True)
+
+
+def _display(instance: models.Model, name: str) -> str:
+    field: Any = instance._meta.get_field(name)
+    value = plain(getattr(instance, name)) or ""
+    return str(dict(field.flatchoices).get(value) or field.machine.label(value))
 
 
 StateField.register_lookup(Matches)

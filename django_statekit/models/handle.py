@@ -122,7 +122,7 @@ class Handle:
     @property
     def snapshot(self) -> Snapshot:
         """Raises `Stranded` if the row's state has left the chart."""
-        return record.read(self.binding, self.instance, self.value).snapshot
+        return record.read(self.binding, self.instance).snapshot
 
     @property
     def version(self) -> int:

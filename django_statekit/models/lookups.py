@@ -6,14 +6,15 @@ from itertools import islice, product
 from typing import Any
 
 from django.db.models import CharField, Lookup, Q, Value
+from django.db.models.expressions import Col
 from django.db.models.functions import Concat
-from django.db.models.lookups import Contains, Exact, In, IsNull, StartsWith
+from django.db.models.lookups import Contains, In, IsNull, StartsWith
 
 from django_statekit.charts.machine import Machine
 from django_statekit.charts.nodes import Node
 from django_statekit.charts.snapshot import known_path
 
-_MOST_VALUES = 500
+_MOST_VALUES = 2000
 
 
 def _spellings(node: Node) -> Iterator[tuple[str, ...]]:
@@ -47,6 +48,28 @@ def stored_values(machine: Machine, path: str) -> list[str] | None:
     return [value for value, found in parsed if found and path in found.paths]
 
 
+def _searched_for(machine: Machine, node: Node, column: Any) -> Q:
+    """Finds the state in the column's text, for when the values are too many to list."""
+    fenced = Concat(Value("|"), column, Value("|"), output_field=CharField())
+
+    def is_named(node: Node) -> Q:
+        return Q(Contains(fenced, f"|{node.path}|")) | Q(Contains(fenced, f"|{node.path}."))
+
+    condition, child = is_named(node), node
+    for up in node.ancestors():
+        # A value written before `child` was added stands for the defaults inside `up`.
+        if node.path in machine.configurations.complete([up]).paths:
+            if up.kind != "parallel":
+                condition |= Q(Contains(fenced, f"|{up.path}|"))
+            else:
+                condition |= ~is_named(child) & (is_named(up) if up.parent else Q())
+        child = up
+    scope = _scope(node)
+    # This part is what lets the index narrow the search.
+    outside = [up.path for up in scope.ancestors()]
+    return condition & (Q(StartsWith(column, scope.path)) | Q(In(column, outside)))
+
+
 class Matches(Lookup):
     lookup_name = "matches"
 
@@ -56,7 +79,9 @@ class Matches(Lookup):
             raise ValueError("A migration has no chart, so filter with `in` instead of `matches`.")
         if hasattr(self.rhs, "resolve_expression"):
             raise ValueError("`matches` takes the path of a state, not an expression.")
-        return known_path(machine.chart, self.rhs)
+        if not (path := known_path(machine.chart, self.rhs)):
+            raise ValueError("`matches` takes the path of a state, not an empty string.")
+        return path
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
         column, path = self.lhs, self.rhs
@@ -64,13 +89,12 @@ class Matches(Lookup):
         if (values := stored_values(machine, path)) is not None:
             condition = Q(In(column, values))
         else:
-            scope = _scope(machine.chart.nodes[path]).path
-            fenced = Concat(Value("|"), column, Value("|"), output_field=CharField())
-            condition = Q(Contains(fenced, f"|{path}|")) | Q(Contains(fenced, f"|{path}."))
-            # The prefix is what lets the index narrow the search.
-            condition &= Q(StartsWith(column, scope))
-            if path in machine.configurations.initial.paths:
-                condition |= Q(Exact(column, ""))
-        if column.output_field.null and path in machine.configurations.initial.paths:
-            condition |= Q(IsNull(column, True))
+            condition = _searched_for(machine, machine.chart.nodes[path], column)
+        field = column.output_field
+        if field.null and path in machine.configurations.initial.paths:
+            is_null = Q(IsNull(column, True))
+            if isinstance(column, Col):
+                # An outer join that finds no row gives NULL too.
+                is_null &= Q(IsNull(field.model._meta.pk.get_col(column.alias), False))
+            condition |= is_null
         return compiler.compile(condition.resolve_expression(compiler.query))

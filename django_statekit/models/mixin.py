@@ -1,16 +1,16 @@
 """The model side of a machine: starting new rows, following deadline fields, and shortcuts."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from django.db import models, transaction
 
-from django_statekit.charts.errors import Stranded
-from django_statekit.runtime.binding import Binding, binding_of, bindings_of, write_database
+from django_statekit.runtime.binding import binding_of, bindings_of, write_database
 from django_statekit.runtime.commit import complete
-from django_statekit.runtime.row import LockedRow, lock_row, row_in_step
+from django_statekit.runtime.following import follow_save
+from django_statekit.runtime.row import row_in_step
 from django_statekit.runtime.sending import under_lock
 from django_statekit.tables import Entry
 
@@ -39,40 +39,34 @@ class StateMachineMixin(models.Model):
     ) -> None:
         db = using or write_database(self)
         save = partial(super().save_base, raw, force_insert, force_update, db, update_fields)
-        bindings = bindings_of(type(self))
         if raw:
             save()
             return
+        bindings, attributes = bindings_of(type(self)), vars(self)
         written = None if update_fields is None else set(update_fields)
-        may_insert = self._state.adding or self.pk is None or bool(force_insert)
-        for binding in bindings:
-            stepping = binding.writing_key in vars(self)
-            if (
-                not stepping
-                and self.pk is not None
-                and (written is None or binding.name in written)
-            ):
+        for binding in bindings if self.pk is not None and force_insert is not True else ():
+            if binding.writing_key not in attributes and (not written or binding.name in written):
                 # Before Django's save begins, which an error would leave unusable.
                 binding.field.refuse_assignment(self, db)  # type: ignore[attr-defined]
-        followers = [
-            b for b in bindings if b.followed and (written is None or b.followed & written)
-        ]
-        before = vars(self).copy(), self._state.adding
+        followers = [b for b in bindings if b.followed and (not written or b.followed & written)]
+        may_insert = bool(force_insert) or (not written and _may_be_new(self, db))
+        before = (attributes.copy(), self._state.adding, self._state.db) if may_insert else None
         try:
             with transaction.atomic(using=db) if may_insert or followers else nullcontext():
                 save()
                 for binding in bindings:
-                    data = vars(self).get(binding.data_field.attname)
-                    if data and data.get("version") == 0:
+                    data = attributes.get(binding.data_field.attname)
+                    # An entry action may save the row that it is starting.
+                    if data and data.get("version") == 0 and not row_in_step(db, binding, self):
                         under_lock(db, binding, self, partial(complete, binding=binding))
                     elif binding in followers:
-                        _follow(db, binding, self)
-                before = vars(self).copy(), False
+                        follow_save(db, binding, self)
+                before = None
         except BaseException:
-            if may_insert:
+            if before:
                 # The INSERT was rolled back, so the instance must not think that it has a row.
-                vars(self).update(before[0])
-                self._state.adding = before[1]
+                values, self._state.adding, self._state.db = before
+                attributes.update(values)
             raise
 
     save_base.alters_data = True  # type: ignore[attr-defined]
@@ -110,20 +104,11 @@ def _first(instance: models.Model) -> Handle:
     return Handle(binding_of(type(instance)), instance)
 
 
-def _follow(db: str, binding: Binding, instance: models.Model) -> None:
-    """Set the row's `At` timers from the values that a save has just stored."""
-
-    def rearm(row: LockedRow) -> None:
-        with suppress(Stranded):
-            complete(row, binding)
-
-    def reread(row: LockedRow) -> None:
-        row.reload()
-        rearm(row)
-
-    if (row := row_in_step(db, binding, instance)) is None:
-        with lock_row(db, binding, type(instance), binding.key_of(instance)) as row:
-            rearm(row)
-        row.writes.flush()
-    elif row.instance is not instance or binding is not row.binding:
-        row.queued.append(reread)
+def _may_be_new(instance: models.Model, db: str) -> bool:
+    """False only for an instance that still has the key and database that it was loaded with."""
+    if instance._state.adding or instance.pk is None or instance._state.db != db:
+        return True
+    return any(
+        (vars(instance).get(b.data_field.attname) or {}).get("row") != b.object_id(instance)
+        for b in bindings_of(type(instance))
+    )

@@ -5,14 +5,15 @@ from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from asgiref.sync import sync_to_async
-from django.db import models, transaction
+from django.db import connections, models, transaction
 from django.db.models.fields.json import KeyTransform
 
 from django_statekit.charts.snapshot import known_path
 from django_statekit.retry import as_timedelta
-from django_statekit.runtime import clock
+from django_statekit.runtime import clock, statements
 from django_statekit.runtime.binding import Binding, all_rows, binding_of, bindings_of
 from django_statekit.runtime.bulk import BulkResult, complete_all, send_to_all
+from django_statekit.runtime.following import follow_update
 from django_statekit.runtime.record import entered_key
 from django_statekit.runtime.sending import Command
 
@@ -56,25 +57,56 @@ class StateQuerySet(models.QuerySet[M]):
             statekit_entered__lt=cutoff
         )
 
-    def bulk_create(self, objs: Iterable[M], *args: Any, **kwargs: Any) -> list[M]:
+    def update(self, **kwargs: Any) -> int:
+        """Also moves the timers that follow an updated field, in the same transaction."""
+        followers = [b for b in bindings_of(self.model) if not b.followed.isdisjoint(kwargs)]
+        if not followers or self.query.is_sliced or self.query.combinator:
+            return super().update(**kwargs)
+        self._for_write = True
+        rows = self.using(self.db).order_by()
+        keys = {b: rows.values_list(b.model._meta.pk.attname, flat=True) for b in followers}
+        with transaction.atomic(using=self.db):
+            if connections[self.db].vendor == "sqlite":
+                # It waits for its write lock only in a transaction that has not read yet.
+                statements.select(self.db, self.model, self.model._meta.pk, [None], "wait")
+            # The update may take rows out of the filter, and others may join it meanwhile.
+            before = {binding: set(found.all()) for binding, found in keys.items()}
+            count = super().update(**kwargs)
+            for binding, found in keys.items():
+                follow_update(self.db, binding, self.model, sorted(before[binding].union(found)))
+        return count
+
+    def bulk_create(
+        self,
+        objs: Iterable[M],
+        batch_size: int | None = None,
+        ignore_conflicts: bool = False,
+        update_conflicts: bool = False,
+        update_fields: Collection[str] | None = None,
+        unique_fields: Collection[str] | None = None,
+    ) -> list[M]:
         """Also starts the new rows, in the same transaction."""
         instances = list(objs)
-        bindings = bindings_of(self.model)
-        self._refuse_state_fields("bulk_create", kwargs.get("update_fields") or ())
+        self._refuse_state_fields("bulk_create", update_fields or ())
         self._for_write = True
-        everything = all_rows(self.model, self.db)
+        returns_keys = connections[self.db].features.can_return_rows_from_bulk_insert
+        hides_keys = (ignore_conflicts or not returns_keys) and not all(map(_has_key, instances))
+        newer = _rows_after_now(self.model, self.db) if hides_keys else None
         with transaction.atomic(using=self.db):
-            keyless = any(instance.pk is None for instance in instances)
-            highest = everything.aggregate(highest=models.Max("pk"))["highest"] if keyless else None
-            super().bulk_create(instances, *args, **kwargs)
-            for binding in bindings:
-                by_key = {binding.key_of(instance): instance for instance in instances}
-                keys = [key for key in by_key if key is not None]
-                if None in by_key:
-                    # MySQL, and any database that is ignoring conflicts, returns no keys.
-                    new = everything.filter(**{f"{binding.data_field.name}__version": 0})
-                    new = new if highest is None else new.filter(pk__gt=highest)
-                    keys += new.values_list("pk", flat=True)
+            super().bulk_create(
+                instances,
+                batch_size,
+                ignore_conflicts,
+                update_conflicts,
+                update_fields,
+                unique_fields,
+            )
+            for binding in bindings_of(self.model):
+                by_key = {binding.key_of(i): i for i in filter(_has_key, instances)}
+                keys = list(by_key)
+                if newer is not None and len(keys) < len(instances):
+                    unstarted = newer.filter(**{f"{binding.data_field.name}__version": 0})
+                    keys += unstarted.values_list("pk", flat=True)
                 for key, row in complete_all(self.db, binding, self.model, keys):
                     if isinstance(row, Exception):
                         raise row
@@ -98,6 +130,33 @@ class StateQuerySet(models.QuerySet[M]):
                 )
 
 
+def _has_key(instance: models.Model) -> bool:
+    return instance.pk is not None and not hasattr(instance.pk, "resolve_expression")
+
+
+def _rows_after_now(model: type[models.Model], db: str) -> models.QuerySet[Any]:
+    """Narrows the search for rows that are about to be inserted without returning their keys."""
+    rows, pk, connection = all_rows(model, db), model._meta.pk, connections[db]
+    if not isinstance(pk, models.AutoField):
+        return rows
+    if connection.vendor == "postgresql":
+        # A sequence can be behind the highest key, unlike the counters of other databases.
+        with connection.cursor() as cursor:
+            table = connection.ops.quote_name(model._meta.db_table)
+            cursor.execute("SELECT nextval(pg_get_serial_sequence(%s, %s))", [table, pk.column])
+            floor = cursor.fetchone()[0]
+    else:
+        floor = rows.aggregate(highest=models.Max("pk"))["highest"]
+    return rows if floor is None else rows.filter(pk__gt=floor)
+
+
+class _EnteredAt(KeyTransform):
+    def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        # Its JSON paths cannot name a key that holds a quotation mark.
+        sql, params = compiler.compile(self.lhs)
+        return f"(SELECT value FROM json_each({sql}) WHERE key = %s)", (*params, self.key_name)
+
+
 def entered_at(binding: Binding, path: str) -> KeyTransform:
     """When each row entered an active state, in seconds since the epoch."""
-    return KeyTransform(entered_key(path), KeyTransform("entered", binding.data_field.name))
+    return _EnteredAt(entered_key(path), KeyTransform("entered", binding.data_field.name))

@@ -50,10 +50,14 @@ class Batch:
             is_deferred_check = progress == "committing" and isinstance(error, IntegrityError)
             if progress != "working" and not is_deferred_check:
                 raise  # The chunk may be committed, so it must not be redone.
+            if connections[self.db].needs_rollback:
+                raise  # The database has ended the caller's transaction, earlier chunks and all.
             if len(keys) == 1:
                 return {keys[0]: error}
-            return {done: outcome for key in keys for done, outcome in self.run([key]).items()}
-        return outcomes
+        else:
+            return outcomes
+        # Out here, so that each row's error does not keep the whole chunk alive as its context.
+        return {done: outcome for key in keys for done, outcome in self.run([key]).items()}
 
     def _run_locked(self, keys: Sequence[Any]) -> dict[Any, object]:
         connection, writes = connections[self.db], Writes(self.db)
@@ -75,6 +79,8 @@ class Batch:
             for row in rows:
                 if changes:
                     row.reload()  # The change may have been to this row.
+                    if not self.prepare([row]):
+                        continue
                 before = (changes, len(connection.run_on_commit))
                 try:
                     with row:

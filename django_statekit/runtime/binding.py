@@ -1,6 +1,7 @@
 """A machine as it sits on a model."""
 
 from collections.abc import Iterator
+from functools import cache, cached_property
 from typing import Any
 
 from django.apps import apps
@@ -32,6 +33,14 @@ class Binding:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Binding":
         return self
 
+    @cached_property
+    def root(self) -> type[Model]:
+        """The topmost table that shares the row's key, which is the first that save() locks."""
+        model = self.model
+        while (link := model._meta.pk.remote_field) and link.parent_link:
+            model = link.model._meta.concrete_model or link.model
+        return model
+
     def key_of(self, instance: Model) -> Any:
         """The row's primary key in the table that holds the state."""
         pk = self.model._meta.pk
@@ -61,8 +70,10 @@ def write_database(instance: Model) -> str:
     return router.db_for_write(type(instance), instance=instance)
 
 
+@cache
 def bindings_of(model: type[Model]) -> list[Binding]:
-    return [b for field in model._meta.concrete_fields if (b := getattr(field, "binding", None))]
+    found = (getattr(field, "binding", None) for field in model._meta.concrete_fields)
+    return [binding for binding in found if isinstance(binding, Binding)]
 
 
 def binding_of(model: type[Model], field: str | None = None) -> Binding:

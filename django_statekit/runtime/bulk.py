@@ -12,7 +12,7 @@ from django_statekit.charts.errors import EventRefused
 from .batches import CHUNK, Batch
 from .binding import Binding
 from .commit import complete
-from .row import LockedRow
+from .row import LockedRow, row_in_step
 from .sending import Command
 
 
@@ -28,6 +28,7 @@ class BulkResult:
 def key_chunks(rows: QuerySet[Any], key: str = "pk", size: int = CHUNK) -> Iterator[list[Any]]:
     """The queryset's keys in order. Rows added while this runs are not chased."""
     keys = rows.order_by(key).values_list(key, flat=True)
+    keys.query.standard_ordering = True  # order_by() does not undo reverse()
     last = keys.last()
     remaining = keys if last is None else keys.filter(**{f"{key}__lte": last})
     page = remaining
@@ -54,7 +55,11 @@ def send_to_all(
         matching = set(rows.filter(**{f"{key}__in": by_key}).values_list(key, flat=True).order_by())
         return [row for row_key, row in by_key.items() if row_key in matching]
 
-    batch = Batch(rows.db, binding, rows.model, command.deliver, still_matching)
+    def deliver(row: LockedRow) -> object:
+        outermost = row_in_step(row.db, binding, row.instance)
+        return command.deliver(row) if outermost is row else outermost
+
+    batch = Batch(rows.db, binding, rows.model, deliver, still_matching)
     result = BulkResult()
     for chunk in key_chunks(rows, key):
         for row_key, outcome in batch.run(chunk).items():
@@ -64,6 +69,9 @@ def send_to_all(
             elif isinstance(outcome, Exception):
                 result.failed[row_key] = outcome
             else:
+                if isinstance(outcome, LockedRow):
+                    # This was called from one of that row's own steps.
+                    outcome.queued.append(command.deliver_or_raise)
                 result.applied += 1
         if progress:
             progress(result)

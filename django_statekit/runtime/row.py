@@ -29,9 +29,9 @@ def lock_rows(
     db: str, binding: Binding, model: type[Model], keys: Sequence[Any], lock: statements.Lock
 ) -> tuple[list[Model], datetime]:
     pk = binding.model._meta.pk
-    if model._meta.concrete_model is not binding.model:
+    if model._meta.concrete_model is not binding.root:
         # The parent's table first, in the order in which save() locks them.
-        parents, now = statements.select(db, binding.model, pk, keys, lock)
+        parents, now = statements.select(db, binding.root, binding.root._meta.pk, keys, lock)
         if not (keys := [parent.pk for parent in parents]):
             return [], now
     return statements.select(db, model, pk, keys, lock)

@@ -1,0 +1,43 @@
+"""What django-filter makes of the two columns. Imported only if it is installed."""
+
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django_filters import CharFilter, filterset  # type: ignore[import-untyped]
+
+from django_statekit.charts.machine import Machine
+from django_statekit.charts.snapshot import known_path
+
+from .fields import StateDataField, StateField
+
+
+class _StateFilter(CharFilter):  # type: ignore[misc]
+    """A misspelt state is the caller's error, not the server's."""
+
+    def __init__(self, *args: Any, machine: Machine, **kwargs: Any) -> None:
+        def validate(path: str) -> None:
+            try:
+                known_path(machine.chart, path)
+            except ValueError as error:
+                raise ValidationError(str(error), "invalid_choice") from None
+
+        if kwargs.get("lookup_expr") == "matches":
+            kwargs["validators"] = [validate]
+        super().__init__(*args, **kwargs)
+
+
+class _NoFilter:
+    """Keeps the context out of `fields = "__all__"`: a filter set leaves out a None."""
+
+    def __new__(cls, **kwargs: Any) -> None:  # type: ignore[misc]
+        return None
+
+
+def register() -> None:
+    # Its REST framework filter set has a copy of the defaults, which is a subclass's attribute.
+    for base in (filterset.BaseFilterSet, *filterset.FilterSet.__subclasses__()):
+        base.FILTER_DEFAULTS.setdefault(StateDataField, {"filter_class": _NoFilter})
+        base.FILTER_DEFAULTS.setdefault(
+            StateField,
+            {"filter_class": _StateFilter, "extra": lambda field: {"machine": field.machine}},
+        )

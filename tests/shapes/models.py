@@ -1,0 +1,145 @@
+import uuid
+from datetime import timedelta
+from importlib.util import find_spec
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_statekit import At, Final, Machine, State, To
+from django_statekit.models import StateField, StateMachineMixin, StateQuerySet
+
+HOUR = timedelta(hours=1)
+
+
+def count_entry(step):
+    step.instance.entries += 1
+
+
+def note_class(step):
+    step.context["closed_as"] = type(step.instance).__name__
+
+
+ticket_machine = Machine(
+    "ticket",
+    initial="new",
+    context={"closed_as": "", "worked": 0},
+    states={
+        "new": State(entry=count_entry, on={"open": "open"}, after={24 * HOUR: "closed"}),
+        "open": State(
+            label=_("Yes"),  # a text that Django's own catalogue translates
+            entry=count_entry,
+            on={"work": To(do=lambda step: step.context.update(worked=step.context["worked"] + 1))},
+            after={HOUR: To("closed", do=note_class)},
+        ),
+        "closed": Final(),
+    },
+)
+billing_machine = Machine(
+    "billing",
+    initial="unpaid",
+    states={
+        "unpaid": State(on={"pay": "paid"}, after={At("due_at", offset=HOUR): "overdue"}),
+        "overdue": State(),
+        "paid": Final(),
+    },
+)
+
+
+class Base(StateMachineMixin, models.Model):
+    state = StateField(ticket_machine)
+    entries = models.IntegerField(default=0)
+    note = models.CharField(max_length=100, blank=True)
+
+    class Meta:
+        abstract = True
+
+
+class Ticket(Base):
+    code = models.CharField(max_length=20, null=True, blank=True, unique=True)
+
+
+class UUIDKey(Base):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+
+
+class TextKey(Base):
+    id = models.CharField(primary_key=True, max_length=100)
+
+
+class Owner(models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    name = models.CharField(max_length=20, blank=True)
+
+    class Meta:
+        ordering = ["-name"]
+
+
+class OneToOneKey(Base):
+    owner = models.OneToOneField(Owner, models.CASCADE, primary_key=True)
+
+
+class ProxyTicket(Ticket):
+    class Meta:
+        proxy = True
+
+
+class ChildTicket(Ticket):
+    level = models.IntegerField(default=0)
+
+
+class GrandchildTicket(ChildTicket):
+    pass
+
+
+class Plain(models.Model):
+    title = models.CharField(max_length=20, blank=True)
+
+
+class ChildOfPlain(Base, Plain):
+    pass
+
+
+class Invoice(Base):
+    billing = StateField(billing_machine, db_column="billing status")
+    due_at = models.DateTimeField(null=True, blank=True)
+
+
+class VisibleManager(models.Manager.from_queryset(StateQuerySet)):
+    def get_queryset(self):
+        return super().get_queryset().filter(state="new").select_related("owner")
+
+
+class Filtered(Base):
+    owner = models.ForeignKey(Owner, models.CASCADE, null=True, blank=True)
+    objects = VisibleManager()
+
+
+class PlainManager(Base):
+    objects = models.Manager()
+
+
+class Letter(Base):
+    def send(self):
+        raise AssertionError("The library called the model's own send().")
+
+
+class Legacy(StateMachineMixin, models.Model):
+    """A status column as a project had it before it had a chart."""
+
+    status = StateField(ticket_machine, null=True, max_length=20, choices=[("new", "Brand new")])
+    entries = models.IntegerField(default=0)
+    parent = models.ForeignKey("self", models.CASCADE, null=True, blank=True)
+
+
+class OwnLabel(StateMachineMixin, models.Model):
+    state = StateField(ticket_machine, choices=[("new", "Brand new")])
+
+    def get_state_display(self):
+        return "mine"
+
+
+if find_spec("simple_history"):
+    from simple_history.models import HistoricalRecords
+
+    class Audited(Base):
+        audit = HistoricalRecords(history_user_id_field=models.IntegerField(null=True))
