@@ -7,13 +7,9 @@ from django_statekit.recipes import SagaStep, saga
 from django_statekit.retry import Permanent, Retry
 from django_statekit.runtime import clock as runtime_clock
 from django_statekit.runtime import worker
+from tests.recipes.helpers import DAY, Killed
 
-DAY = 86_400
 NAMES = ["pay", "stock", "ship"]
-
-
-class Killed(BaseException):
-    """Leaves an attempt as a dead worker would: claimed, and never reported."""
 
 
 class Shop:

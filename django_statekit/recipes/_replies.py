@@ -1,0 +1,62 @@
+"""How the outcome of outside work reaches a recipe: by event, or from an invoked function."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from django_statekit import Call, Invoke, Refuse, Step
+from django_statekit.charts.definition import Transitions
+from django_statekit.charts.names import function_name
+from django_statekit.retry import Retry
+
+from ._options import duration, function
+
+ONCE = Retry(attempts=1)
+
+
+def is_current(step: Step) -> bool | Refuse:
+    return answers_latest(step, step.payload)
+
+
+def answers_latest(step: Step, payload: Any) -> bool | Refuse:
+    """A reply that has a `reply_to` must name the latest request."""
+    if isinstance(payload, Mapping):
+        answered = payload.get("reply_to")
+    else:
+        answered = getattr(payload, "reply_to", None)
+    if answered is None or answered == step.context.request_id:
+        return True
+    return Refuse("The reply is to another request than the latest.")
+
+
+def next_request(step: Step) -> None:
+    step.context.request_id += 1
+
+
+def invocation(
+    recipe: str,
+    fn: Callable[[Call], Any],
+    timeout: timedelta | float,
+    on_done: Transitions,
+    on_error: Transitions,
+    **options: Any,
+) -> Invoke:
+    """Calls `fn` with the payload that the context kept, whichever event led to this call."""
+
+    def call_with_params(call: Call) -> Any:
+        return fn(replace(call, payload=call.context.params))
+
+    label = function_name(function(recipe, "invoke", fn))
+    return Invoke(
+        call_with_params,
+        timeout=duration(recipe, "timeout", timeout),
+        on_done=on_done,
+        on_error=on_error,
+        name=label or "call",
+        **{"retry": ONCE, **options},
+    )
+
+
+def keep_params(step: Step) -> None:
+    step.context.params = step.payload

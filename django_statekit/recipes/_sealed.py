@@ -1,0 +1,23 @@
+"""A value of any shape, held as one secret: history and reprs show none of it."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SecretStr
+
+from django_statekit.charts.shapes import ANY_PAYLOAD
+
+
+def seal(value: Any) -> Any:
+    # A stored value is validated again as it loads.
+    is_wrapped = isinstance(value, dict) and value.keys() == {"sealed"}
+    if value is None or (is_wrapped and isinstance(value["sealed"], SecretStr)):
+        return value
+    return {"sealed": SecretStr(json.dumps(ANY_PAYLOAD.store(value), sort_keys=True))}
+
+
+def unseal(sealed: Any) -> Any:
+    return sealed and ANY_PAYLOAD.load(json.loads(sealed["sealed"].get_secret_value()))
+
+
+Sealed = Annotated[Any, BeforeValidator(seal)]
