@@ -1,0 +1,170 @@
+"""What the endpoints answer. The OpenAPI schema is made from these types."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, Literal, NotRequired
+
+from pydantic import PydanticUserError, TypeAdapter
+from typing_extensions import TypedDict
+
+from django_statekit.audience import HistoryEntry, as_json
+from django_statekit.charts.errors import Stranded
+from django_statekit.charts.machine import Machine
+from django_statekit.charts.nodes import Kind, owner_of
+from django_statekit.models import Handle
+from django_statekit.runtime.access import public_events
+
+Trigger = Literal["event", "timer", "result", "error", "done", "always"]
+
+
+class Summary(TypedDict):
+    state: str
+    label: str
+    version: int
+    events: list[str]
+
+
+class Deadline(TypedDict):
+    state: str
+    name: str
+    due_at: str
+
+
+class RowState(Summary):
+    done: bool
+    deadlines: list[Deadline]
+
+
+class Sent(RowState):
+    entry: HistoryEntry
+    replayed: bool
+
+
+class HistoryPage(TypedDict):
+    results: list[HistoryEntry]
+    next: str | None
+    pruned: int
+
+
+class Problem(TypedDict):
+    code: str
+    detail: str
+    errors: NotRequired[dict[str, list[str]]]
+
+
+class BulkOutcome(TypedDict):
+    applied: int
+    refused: dict[str, Problem]
+    failed: list[str]
+
+
+class ChartState(TypedDict):
+    path: str
+    label: str
+    kind: Kind
+    initial: list[str]
+
+
+class ChartEvent(TypedDict):
+    name: str
+    label: str
+    payload: dict[str, Any]
+
+
+class ChartTransition(TypedDict):
+    source: str
+    targets: list[str]
+    trigger: Trigger
+    event: str | None
+    guarded: bool
+
+
+class Chart(TypedDict):
+    name: str
+    initial: str
+    states: list[ChartState]
+    events: list[ChartEvent]
+    transitions: list[ChartTransition]
+
+
+def summary(handle: Handle, user: Any) -> Summary:
+    value = handle.value or handle.machine.configurations.initial.value
+    return {
+        "state": value,
+        "label": handle.machine.label(value),
+        "version": handle.version,
+        "events": handle.available_events(actor=user, external=True),
+    }
+
+
+def row_state(handle: Handle, user: Any) -> RowState:
+    try:
+        snapshot = handle.snapshot
+    except Stranded:
+        return {**summary(handle, user), "done": False, "deadlines": []}
+    timers = handle.machine.chart.timers
+    deadlines: list[Deadline] = [
+        {"state": owner_of(name), "name": timers[name].label, "due_at": as_json(due)}
+        for due, name in snapshot.pending_timers()
+        if name in timers
+    ]
+    return {**summary(handle, user), "done": snapshot.done, "deadlines": deadlines}
+
+
+def chart(machine: Machine) -> Chart:
+    """Built from what may be shown, since an export holds the context and private events."""
+    return {
+        "name": machine.name,
+        "initial": machine.configurations.initial.value,
+        "states": [
+            {
+                "path": node.path,
+                "label": str(node.label),
+                "kind": node.kind,
+                "initial": [first.path for first in node.initial],
+            }
+            for node in machine.chart.nodes.values()
+            if node.parent
+        ],
+        "events": [
+            {
+                "name": name,
+                "label": str(machine.events[name].label),
+                "payload": payload_schema(machine, name),
+            }
+            for name in public_events(machine)
+        ],
+        "transitions": list(_transitions(machine)),
+    }
+
+
+def _transitions(machine: Machine) -> Iterator[ChartTransition]:
+    nodes, public = machine.chart.nodes.values(), public_events(machine)
+    triggers: dict[str, Trigger] = {node.done_event: "done" for node in nodes}
+    for timer in machine.chart.timers.values():
+        triggers[timer.event] = "timer"
+    for call in machine.chart.invocations.values():
+        triggers |= {call.done_event: "result", call.error_event: "error"}
+    for node in nodes:
+        found: list[tuple[Trigger, str | None, Any]] = [("always", None, node.always)]
+        found += [("event", name, node.candidates(name)) for name in public]
+        found += [(triggers[name], None, node.on[name]) for name in node.on if name in triggers]
+        for trigger, event, branches in found:
+            for branch in branches:
+                yield {
+                    "source": node.path,
+                    "targets": [target.path for target in branch.targets],
+                    "trigger": trigger,
+                    "event": event,
+                    "guarded": branch.guard is not None,
+                }
+
+
+@lru_cache(maxsize=1024)
+def payload_schema(machine: Machine, event: str) -> dict[str, Any]:
+    """JSON Schema. It is empty if any value will do, or if the type cannot be described."""
+    declared = machine.events[event].payload
+    try:
+        return {} if declared is None else TypeAdapter(declared).json_schema()
+    except PydanticUserError:
+        return {}

@@ -1,0 +1,140 @@
+"""Reading a request's body, headers and query, whatever they hold."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from django.core.exceptions import SuspiciousOperation
+from django.db.models import Q, QuerySet
+from django.http import QueryDict
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from rest_framework.exceptions import ParseError, UnsupportedMediaType
+from rest_framework.parsers import BaseParser
+from rest_framework.request import Request
+
+from django_statekit.audience import whole_number
+from django_statekit.charts import limits
+from django_statekit.charts.errors import EventRefused
+from django_statekit.charts.shapes import describe, errors_by_field
+from django_statekit.charts.snapshot import known_path
+from django_statekit.runtime.binding import Binding
+from django_statekit.runtime.sending import REASON_LENGTH
+
+from .errors import BadRequest, LengthRequired
+
+# Room for a payload at its own limit with every character escaped.
+BODY_SIZE = 8 * limits.PAYLOAD_SIZE
+BULK_SIZE = 500
+KEY_LENGTH = 255
+STATES_IN_FILTER = 50
+
+_Id = StrictInt | Annotated[str, Field(max_length=255, pattern=r"^[^\x00]+$")]
+
+
+class BulkRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    ids: Annotated[list[_Id], Field(min_length=1, max_length=BULK_SIZE)]
+    payload: Any = None
+    reason: Annotated[str, Field(max_length=REASON_LENGTH)] = ""
+
+
+class Guarded(BaseParser):
+    """One of the project's parsers, made to refuse a body that would crash it.
+
+    With no parser it refuses every type. DRF remembers an error raised here, but would raise its
+    own a second time while it renders the browsable page.
+    """
+
+    def __init__(self, parser: BaseParser | None = None) -> None:
+        self.parser = parser
+        self.media_type = parser.media_type if parser else "*/*"
+
+    def parse(self, stream: Any, media_type: Any = None, parser_context: Any = None) -> Any:
+        if self.parser is None:
+            raise UnsupportedMediaType(media_type)
+        if not 0 <= _length(parser_context["request"]) <= BODY_SIZE:
+            raise ParseError(f"The body is larger than the limit of {BODY_SIZE // 1024} KiB.")
+        try:
+            return self.parser.parse(stream, media_type, parser_context)
+        except RecursionError:
+            raise ParseError(f"The body nests deeper than {limits.VALUE_DEPTH} levels.") from None
+        except (SuspiciousOperation, LookupError, ValueError):
+            raise ParseError(f"The body cannot be read as {self.media_type}.") from None
+
+
+def _length(request: Request) -> int:
+    return whole_number(str(request.META.get("CONTENT_LENGTH"))) or 0
+
+
+def payload(request: Request) -> Any:
+    """No body is no payload. A form is an object of strings, with a list for a repeated name."""
+    if not _length(request):
+        if "Transfer-Encoding" in request.headers:
+            # DRF would take it for empty, and the event would go without its payload.
+            raise LengthRequired("Send the body with a Content-Length header.")
+        return None
+    data = request.data
+    if not isinstance(data, QueryDict):
+        return data
+    if request.FILES:
+        raise ParseError("A payload cannot hold a file. Upload it first, and send its id.")
+    form = {name: found[0] if len(found) == 1 else found for name, found in data.lists()}
+    form.pop("csrfmiddlewaretoken", None)
+    return form or None
+
+
+def bulk_request(request: Request) -> BulkRequest:
+    try:
+        return BulkRequest.model_validate(payload(request) or {})
+    except ValidationError as error:
+        errors = errors_by_field(error)
+        message = f"The body is not valid: {describe(errors)}"
+        raise EventRefused(message, "invalid_payload", errors=errors) from None
+
+
+def idempotency_key(request: Request) -> str:
+    key = request.headers.get("Idempotency-Key", "")
+    if len(key) > KEY_LENGTH:
+        raise BadRequest(f"Idempotency-Key is longer than the limit of {KEY_LENGTH} characters.")
+    return key
+
+
+def expected_version(request: Request, current: int) -> int | None:
+    """The version in `If-Match`. A weak tag counts, since compression weakens a strong one."""
+    header = request.headers.get("If-Match", "*").strip()
+    if header == "*":
+        return None
+    tags = (re.fullmatch(r'(?:W/)?"?(\d+)(?:-\w+)?"?', tag.strip()) for tag in header.split(","))
+    versions = [v for tag in tags if tag and (v := whole_number(tag[1])) is not None]
+    if not versions:
+        message = "If-Match names no version. Send the ETag of the row's state, or its version."
+        raise EventRefused(message, "version_conflict")
+    return current if current in versions else max(versions)
+
+
+def number(request: Request, name: str, default: int, least: int) -> int:
+    value = whole_number(request.query_params.get(name, str(default)))
+    if value is None or value < least:
+        raise BadRequest(f'"{name}" must be a whole number from {least} up, of at most 18 digits.')
+    return value
+
+
+def filter_by_state(
+    rows: QuerySet[Any], bindings: Mapping[str, Binding], query: QueryDict
+) -> QuerySet[Any]:
+    """A repeated parameter means any of its values, and "a|b" means both regions' states."""
+    for name, binding in bindings.items():
+        values = [value.split("|") for value in query.getlist(name) if value]
+        if sum(map(len, values)) > STATES_IN_FILTER:
+            raise BadRequest(f'"{name}" lists more than the limit of {STATES_IN_FILTER} states.')
+        wanted = Q()
+        for paths in values:
+            try:
+                known = [known_path(binding.machine.chart, path) for path in paths]
+            except ValueError as unknown:
+                raise BadRequest(str(unknown)) from None
+            wanted |= Q(*((f"{name}__matches", path) for path in known))
+        if wanted:
+            rows = rows.filter(wanted)
+    return rows

@@ -1,0 +1,227 @@
+"""Describes the endpoints to drf-spectacular, with one typed operation for each event."""
+
+import re
+from copy import deepcopy
+from typing import Any
+from urllib.parse import quote
+
+from drf_spectacular.extensions import OpenApiSerializerFieldExtension, OpenApiViewExtension
+from drf_spectacular.openapi import AutoSchema
+from drf_spectacular.plumbing import get_view_model
+from drf_spectacular.settings import spectacular_settings
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter
+from pydantic import TypeAdapter
+
+from django_statekit.charts.errors import EventRefused
+from django_statekit.runtime.access import public_events
+from django_statekit.runtime.binding import Binding
+from django_statekit.runtime.sending import REASON_LENGTH
+
+from . import bodies, reading
+from .dialect import Json, to_openapi
+from .serializers import MachineField
+from .views import ACTIONS, LARGEST_PAGE, SENDING, StateMachineViewSetMixin
+
+_PENDING = "x-statekit"
+_PROBLEMS = {
+    400: "The payload, a header or a query value is not valid.",
+    401: "The credentials are missing or wrong.",
+    403: "You do not have permission.",
+    404: "There is no such row.",
+    409: "The row's state or a guard refuses the event.",
+    412: "The row is not at the version in If-Match.",
+    415: "The body's media type is not supported.",
+    422: "The Idempotency-Key was used for another request.",
+}
+_ANSWERS: dict[str, tuple[Any, tuple[int, ...]]] = {
+    "machine_state": (bodies.RowState, (404,)),
+    "machine_history": (bodies.HistoryPage, (404,)),
+    "machine_chart": (bodies.Chart, ()),
+    "machine_send": (bodies.Sent, (404, 409, 412, 415, 422)),
+    "machine_send_many": (bodies.BulkOutcome, (415,)),
+}
+
+
+def _parameter(name: str, where: Any, about: str, **schema: Any) -> OpenApiParameter:
+    return OpenApiParameter(name, {"type": "string", **schema}, where, description=about)
+
+
+_KEY = _parameter("Idempotency-Key", "header", "Makes a retry safe.", maxLength=reading.KEY_LENGTH)
+_PARAMETERS = {
+    "machine_state": [_parameter("If-None-Match", "header", "The ETag of a state that you hold.")],
+    "machine_history": [
+        _parameter(
+            "after", "query", "The last version that you have.", type="integer", minimum=0,
+            maximum=10**18 - 1,
+        ),
+        _parameter(
+            "limit", "query", f"The page size. A page holds at most {LARGEST_PAGE}.",
+            type="integer", minimum=1, maximum=10**18 - 1,
+        ),
+    ],
+    "machine_send": [
+        _KEY,
+        _parameter("If-Match", "header", "The ETag of the state that you saw, or its version."),
+        _parameter("reason", "query", "Goes in the row's history.", maxLength=REASON_LENGTH),
+    ],
+    "machine_send_many": [_KEY],
+}  # fmt: skip
+
+
+def _camel(*names: str) -> str:
+    return "".join(word.capitalize() for word in re.findall("[A-Za-z0-9]+", " ".join(names)))
+
+
+def _content(schema: Json) -> Json:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+class _Operations(AutoSchema):
+    """Goes in front of the project's own schema class."""
+
+    view: Any
+
+    def _bindings(self) -> dict[str, Binding]:
+        if (model := get_view_model(self.view)) is None:  # type: ignore[no-untyped-call]
+            return {}
+        self.view.machine_model = model
+        return dict(self.view.machine_bindings())
+
+    def get_override_parameters(self) -> Any:
+        action, bindings = self.view.action, self._bindings()
+        added = list(_PARAMETERS.get(action, ()))
+        if action in SENDING:
+            added.append(OpenApiParameter("event", location="path", exclude=True))
+        if action in ACTIONS and len(bindings) > 1:
+            added.append(_parameter("field", "query", "Which machine.", enum=list(bindings)))
+        if action == "list":
+            for name, binding in bindings.items():
+                nodes = binding.machine.chart.nodes.values()
+                paths = [node.path for node in nodes if node.parent and node.kind != "history"]
+                items = {"type": "string", "enum": paths}
+                about = "Only rows in one of these states, or in a state inside it."
+                most = reading.STATES_IN_FILTER
+                added.append(
+                    _parameter(name, "query", about, type="array", items=items, maxItems=most)
+                )
+        return [*added, *super().get_override_parameters()]
+
+    def get_request_serializer(self) -> Any:
+        return None if self.view.action in ACTIONS else super().get_request_serializer()
+
+    def get_response_serializers(self) -> Any:
+        is_ours = self.view.action in ACTIONS
+        return OpenApiTypes.OBJECT if is_ours else super().get_response_serializers()
+
+    def get_operation(self, *args: Any, **kwargs: Any) -> Any:
+        operation = super().get_operation(*args, **kwargs)
+        if not operation or self.view.action not in ACTIONS:
+            return operation
+        components: Json = {}
+
+        def described(kind: Any) -> Json:
+            schema = TypeAdapter(kind).json_schema()
+            name = kind.__name__
+            wrapped = {"$ref": f"#/$defs/{name}", "$defs": schema.pop("$defs", {}) | {name: schema}}
+            return _content(to_openapi(wrapped, "Statekit", components))
+
+        answer, statuses = _ANSWERS[self.view.action]
+        responses = operation["responses"]
+        responses["200"] = {"description": "Done.", **described(answer)}
+        problem = described(bodies.Problem)
+        for status in (400, 401, 403, *statuses):
+            responses[str(status)] = {"description": _PROBLEMS[status], **problem}
+        if answer in (bodies.RowState, bodies.Sent):
+            responses["200"]["headers"] = {"ETag": {"schema": {"type": "string"}}}
+        if answer is bodies.RowState:
+            responses["304"] = {"description": "The state is the one in If-None-Match."}
+        events = self._by_event(operation, components) if self.view.action in SENDING else None
+        operation[_PENDING] = (components, events)
+        # An operation cannot add paths, and a project should not have to list a hook.
+        if finish not in spectacular_settings.POSTPROCESSING_HOOKS:
+            hooks = [*spectacular_settings.POSTPROCESSING_HOOKS, finish]
+            spectacular_settings.POSTPROCESSING_HOOKS = hooks  # type: ignore[attr-defined]
+        return operation
+
+    def _by_event(self, generic: Json, components: Json) -> dict[str, Json]:
+        owners: dict[str, list[Binding]] = {}
+        for binding in self._bindings().values():
+            for event in public_events(binding.machine):
+                owners.setdefault(event, []).append(binding)
+        is_bulk = self.view.action == "machine_send_many"
+        stem = generic["operationId"].removesuffix("_create") + ("_bulk" if is_bulk else "")
+        operations: dict[str, Json] = {}
+        words: set[str] = set()
+        for event, bindings in owners.items():
+            word = re.sub(r"\W", "_", event)
+            while word.lower() in words:
+                word += "_"
+            words.add(word.lower())
+            choices = [
+                to_openapi(
+                    bodies.payload_schema(binding.machine, event),
+                    _camel(binding.label) + _camel(event) + str(word.count("_") or ""),
+                    components,
+                )
+                for binding in bindings
+            ]
+            body = choices[0] if len(choices) == 1 else {"anyOf": choices}
+            required = not any(_takes_nothing(binding, event) for binding in bindings)
+            if is_bulk:
+                payload, body = body, to_openapi(reading.BulkRequest.model_json_schema(), "", {})
+                body["properties"]["payload"] = payload
+                body["required"] += ["payload"] * required
+            operation = operations[event] = deepcopy(generic)
+            operation["operationId"] = f"{stem}_{word}"
+            operation["summary"] = str(bindings[0].machine.events[event].label)
+            operation["requestBody"] = {"required": required or is_bulk, **_content(body)}
+            for parameter in operation["parameters"]:
+                if parameter["name"] == "field":
+                    parameter["schema"]["enum"] = [binding.name for binding in bindings]
+        return operations
+
+
+def _takes_nothing(binding: Binding, event: str) -> bool:
+    try:
+        binding.machine.parse(event, None)
+    except EventRefused:
+        return False
+    return True
+
+
+def finish(result: Json, **kwargs: Any) -> Json:
+    """Add the shared components, and give each event a path of its own."""
+    paths = result["paths"]
+    for path, methods in list(paths.items()):
+        for operation in methods.values():
+            components, events = operation.pop(_PENDING, ({}, None))
+            if components:
+                result.setdefault("components", {}).setdefault("schemas", {}).update(components)
+            if events is not None:
+                del paths[path]
+                for event, typed in events.items():
+                    paths[path.replace("{event}", quote(event))] = {"post": typed}
+    return result
+
+
+class _Views(OpenApiViewExtension):  # type: ignore[no-untyped-call]
+    target_class = StateMachineViewSetMixin
+    match_subclasses = True
+    priority = -1
+
+    def view_replacement(self) -> Any:
+        view = getattr(self.target, "cls", self.target)
+        if not isinstance(view.schema, AutoSchema):
+            return view
+        schema = type("Schema", (_Operations, type(view.schema)), {})
+        kept = {"__doc__": view.__doc__, "__module__": view.__module__}
+        return type(view.__name__, (view,), {**kept, "schema": schema()})
+
+
+class _Field(OpenApiSerializerFieldExtension):  # type: ignore[no-untyped-call]
+    target_class = MachineField
+    match_subclasses = True
+
+    def map_serializer_field(self, auto_schema: AutoSchema, direction: Any) -> Json:
+        return TypeAdapter(bodies.Summary).json_schema()

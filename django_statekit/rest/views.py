@@ -1,0 +1,257 @@
+"""The endpoints of a viewset whose model has a machine."""
+
+import json
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.db.models import Model, QuerySet
+from django.http import Http404
+from rest_framework import exceptions
+from rest_framework.decorators import action
+from rest_framework.generics import GenericAPIView
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.serializers import Serializer
+from rest_framework.utils.urls import replace_query_param
+
+from django_statekit import audience
+from django_statekit.charts.definition import Event
+from django_statekit.charts.errors import EventRefused
+from django_statekit.models import Handle
+from django_statekit.runtime import access
+from django_statekit.runtime.binding import (
+    Binding,
+    all_rows,
+    binding_of,
+    bindings_of,
+    write_database,
+)
+from django_statekit.runtime.bulk import send_to_all
+from django_statekit.runtime.digest import digest
+from django_statekit.runtime.logs import log_error
+from django_statekit.runtime.sending import Command
+
+from . import bodies, errors, reading
+from .permissions import for_event
+
+PAGE_SIZE = 100
+LARGEST_PAGE = 500
+
+SENDING = {"machine_send", "machine_send_many"}
+ACTIONS = {"machine_state", "machine_history", "machine_chart", *SENDING}
+
+_EVENT_PATH = "events/(?P<event>.+?)"
+
+
+# It has no docstring, which DRF would publish as the description of a project's endpoints. It
+# extends the view class so that it works on either side of a viewset in a list of bases.
+class StateMachineViewSetMixin(GenericAPIView[Any]):
+    state_fields: Sequence[str] | None = None
+    """The machines that the endpoints serve. By default, all of the model's."""
+
+    history_payloads: bool | Collection[str] = False
+    """The events whose payloads history shows. True stands for all public events."""
+
+    action_map: dict[str, str]
+    detail: bool
+
+    @action(detail=True, url_path="state", url_name="state")
+    def machine_state(self, request: Request, **kwargs: Any) -> Response:
+        """The row's state, the events open to you and its pending deadlines."""
+        state = bodies.row_state(Handle(self._binding(), self._row()), request.user)
+        headers = _state_headers(state)
+        if headers["ETag"] in request.headers.get("If-None-Match", ""):
+            return Response(status=304, headers=headers)
+        return Response(state, headers=headers)
+
+    @action(detail=True, url_path="history", url_name="history")
+    def machine_history(self, request: Request, **kwargs: Any) -> Response:
+        """The row's steps, oldest first."""
+        handle = Handle(self._binding(), self._row())
+        if not audience.may_view(request.user, handle.instance):
+            raise exceptions.PermissionDenied("You do not have permission to read this history.")
+        limit = min(reading.number(request, "limit", PAGE_SIZE, 1), LARGEST_PAGE)
+        page = audience.read_history(handle, reading.number(request, "after", 0, 0), limit)
+        following = replace_query_param(request.build_absolute_uri(), "after", page.last)
+        body: bodies.HistoryPage = {
+            "results": [
+                audience.show_entry(handle.machine, entry, self.history_payloads)
+                for entry in page.entries
+            ],
+            "next": following if page.last < handle.version else None,
+            "pruned": page.pruned,
+        }
+        return Response(body)
+
+    @action(detail=False, url_path="chart", url_name="chart")
+    def machine_chart(self, request: Request, **kwargs: Any) -> Response:
+        """The states, the public events and the transitions between them."""
+        return Response(bodies.chart(self._binding().machine))
+
+    @action(["post"], detail=True, url_path=_EVENT_PATH, url_name="event")
+    def machine_send(self, request: Request, event: str, **kwargs: Any) -> Response:
+        """Send the event, with the body as its payload."""
+        handle = Handle(self._binding(), self._row())
+        row = handle.instance
+        self._require_permission(handle.binding, event, row)
+        try:
+            entry = handle.send(
+                event,
+                reading.payload(request),
+                actor=request.user,
+                key=reading.idempotency_key(request),
+                reason=request.query_params.get("reason", ""),
+                version=reading.expected_version(request, handle.version),
+                external=True,
+            )
+        except row.DoesNotExist:
+            if all_rows(type(row), write_database(row)).filter(pk=row.pk).exists():
+                raise
+            raise Http404 from None
+        except errors.DOES_NOT_FIT as error:
+            log_error(f'"{event}" on {handle.binding.label} could not be stored', error)
+            message = f'"{event}" was not applied: a value is too long or too large to store.'
+            raise EventRefused(message, "invalid_payload") from None
+        assert entry
+        state = bodies.row_state(handle, request.user)
+        shown = audience.show_entry(handle.machine, entry, self.history_payloads)
+        body: bodies.Sent = {**state, "entry": shown, "replayed": entry.replayed}
+        return Response(body, headers=_state_headers(state))
+
+    @action(["post"], detail=False, url_path=_EVENT_PATH, url_name="bulk-event")
+    def machine_send_many(self, request: Request, event: str, **kwargs: Any) -> Response:
+        """Send the event to each of the listed rows. One row's refusal does not stop the rest."""
+        binding = self._binding()
+        access.known_event(binding.machine, event, external=True)
+        if "If-Match" in request.headers:
+            raise errors.BadRequest("If-Match names one row's version. Send to that row instead.")
+        asked, key = reading.bulk_request(request), reading.idempotency_key(request)
+        rows, refused = self._rows_open_to(binding, event, asked.ids)
+        if not rows and all(each["code"] == "not_permitted" for each in refused.values()):
+            message = f'You do not have permission to send "{event}" to any of these rows.'
+            raise EventRefused(message, "not_permitted")
+        binding.machine.parse(event, asked.payload)
+        outcome: bodies.BulkOutcome = {"applied": 0, "refused": refused, "failed": []}
+        if rows:
+            ids = {binding.key_of(row): given for given, row in rows.items()}
+            db = write_database(next(iter(rows.values())))
+            chosen = all_rows(self.machine_model, db).filter(pk__in=[r.pk for r in rows.values()])
+            command = Command(
+                binding, event, asked.payload, request.user, key, asked.reason, external=True
+            )
+            result = send_to_all(chosen, command, None)
+            outcome["applied"] = result.applied
+            refused.update({ids[pk]: errors.problem(why) for pk, why in result.refused.items()})
+            for pk, error in result.failed.items():
+                log_error(f'"{event}" on {binding.label} {pk} failed', error)
+                outcome["failed"].append(ids[pk])
+        return Response(outcome)
+
+    @cached_property
+    def machine_model(self) -> type[Model]:
+        # The attribute comes first: `get_queryset` may need a user who has yet to be checked.
+        rows: Any = self.get_queryset() if self.queryset is None else self.queryset
+        model: type[Model] = rows.model
+        return model
+
+    def machine_bindings(self) -> dict[str, Binding]:
+        model = self.machine_model
+        names = self.state_fields or [binding.name for binding in bindings_of(model)]
+        if not names:
+            raise ImproperlyConfigured(
+                f"{type(self).__name__} serves {model.__name__}, which has no StateField."
+            )
+        return {name: binding_of(model, name) for name in names}
+
+    def _binding(self) -> Binding:
+        """The machine that `?field=` names, or else the first one that has the event."""
+        bindings = self.machine_bindings()
+        if (name := self.request.query_params.get("field")) is not None:
+            if name not in bindings:
+                raise errors.BadRequest(f'"field" must be one of: {", ".join(bindings)}.')
+            return bindings[name]
+        event, served = self.kwargs.get("event"), list(bindings.values())
+        return next((b for b in served if event in access.public_events(b.machine)), served[0])
+
+    def _row(self) -> Model:
+        if "\0" in str(self.kwargs.get(self.lookup_url_kwarg or self.lookup_field)):
+            raise Http404  # PostgreSQL would raise.
+        row: Model = self.get_object()
+        return row
+
+    def _require_permission(self, binding: Binding, event: str, row: Model) -> None:
+        """`send` decides under the lock. Asking first keeps strangers from taking it."""
+        machine, user = binding.machine, self.request.user
+        access.known_event(machine, event, external=True)
+        if not access.may_send(machine, event, user, row, external=True):
+            raise access.not_permitted(machine, event, user, row)
+
+    def _rows_open_to(
+        self, binding: Binding, event: str, ids: Sequence[int | str]
+    ) -> tuple[dict[str, Model], dict[str, bodies.Problem]]:
+        """Each goes through `get_object`, since a project may keep its access rules there."""
+        rows: dict[str, Model] = {}
+        refused: dict[str, bodies.Problem] = {}
+        from_url = self.kwargs
+        for given in dict.fromkeys(map(str, ids)):
+            self.kwargs = {**from_url, self.lookup_url_kwarg or self.lookup_field: given}
+            try:
+                row = self._row()
+                self._require_permission(binding, event, row)
+                rows[given] = row
+            except EventRefused as refusal:
+                refused[given] = errors.problem(refusal)
+            except (Http404, exceptions.NotFound):
+                refused[given] = {"code": "not_found", "detail": "There is no such row."}
+            except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
+                detail = "You do not have permission to change this row."
+                refused[given] = {"code": "not_permitted", "detail": detail}
+        self.kwargs = from_url
+        return rows, refused
+
+    def _serves(self, actions: set[str]) -> bool:
+        # Unlike `action`, this also holds for OPTIONS and for the browsable page's forms.
+        return not actions.isdisjoint(getattr(self, "action_map", {}).values())
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        if self._serves(SENDING):
+            request.parsers = [*map(reading.Guarded, request.parsers or ()), reading.Guarded()]
+            # On the instance, so that it also covers a project's own `get_permissions`.
+            own = self.get_permissions
+            vars(self)["get_permissions"] = lambda: [for_event(p, self._event) for p in own()]
+        super().initial(request, *args, **kwargs)
+
+    def _event(self) -> Event | None:
+        declared = self._binding().machine.events.get(self.kwargs["event"])
+        return declared if declared and declared.public else None
+
+    def get_serializer(self, *args: Any, **kwargs: Any) -> Any:
+        # OPTIONS and the browsable page would offer the model's fields as the event's.
+        make = Serializer if self._serves(SENDING) else super().get_serializer
+        return make(*args, **kwargs)
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        is_list = not getattr(self, "detail", False) and isinstance(queryset, QuerySet)
+        if is_list and issubclass(queryset.model, self.machine_model):
+            bindings = self.machine_bindings()
+            queryset = reading.filter_by_state(queryset, bindings, self.request.query_params)
+        return super().filter_queryset(queryset)
+
+    def handle_exception(self, exc: Exception) -> Response:
+        is_ours = self._serves(ACTIONS) or isinstance(exc, errors.BadRequest)
+        if is_ours and isinstance(exc, EventRefused):
+            # DRF's handler would roll an atomic request back, and with it the overdue timers.
+            return errors.refused(exc)
+        response = super().handle_exception(exc)
+        data = getattr(response, "data", None)
+        if is_ours and isinstance(data, dict) and "detail" in data:
+            response.data = {"code": errors.code_of(exc), **data}
+        return response
+
+
+def _state_headers(state: bodies.RowState) -> dict[str, str]:
+    # The open events can change while the version stands still, so the tag covers the body too.
+    tag = f'"{state["version"]}-{digest(json.dumps(state))[:16]}"'
+    return {"ETag": tag, "Cache-Control": "private, no-cache"}
