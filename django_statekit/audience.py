@@ -1,4 +1,4 @@
-"""What outside callers may see of a row's history. REST and sockets both ask here."""
+"""What outside callers may see of a row and its history. REST and sockets both ask here."""
 
 import re
 from collections.abc import Collection
@@ -11,6 +11,12 @@ from typing_extensions import TypedDict
 from .charts.machine import Machine
 from .models import Entry, Handle
 from .runtime import access
+
+
+class Position(TypedDict):
+    state: str
+    label: str
+    version: int
 
 
 class Sender(TypedDict):
@@ -62,6 +68,11 @@ def read_history(handle: Handle, after: int, limit: int) -> Page:
 
 def as_json(value: Any) -> Any:
     return to_jsonable_python(value, bytes_mode="base64")
+
+
+def show_state(handle: Handle) -> Position:
+    value = handle.value or handle.machine.configurations.initial.value
+    return {"state": value, "label": handle.machine.label(value), "version": handle.version}
 
 
 def show_entry(machine: Machine, entry: Entry, payloads: bool | Collection[str]) -> HistoryEntry:

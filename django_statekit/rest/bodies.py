@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired
 from pydantic import PydanticUserError, TypeAdapter
 from typing_extensions import TypedDict
 
-from django_statekit.audience import HistoryEntry, as_json
+from django_statekit.audience import HistoryEntry, Position, as_json, show_state
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.machine import Machine
 from django_statekit.charts.nodes import Kind, owner_of
@@ -17,10 +17,7 @@ from django_statekit.runtime.access import public_events
 Trigger = Literal["event", "timer", "result", "error", "done", "always"]
 
 
-class Summary(TypedDict):
-    state: str
-    label: str
-    version: int
+class Summary(Position):
     events: list[str]
 
 
@@ -88,13 +85,7 @@ class Chart(TypedDict):
 
 
 def summary(handle: Handle, user: Any) -> Summary:
-    value = handle.value or handle.machine.configurations.initial.value
-    return {
-        "state": value,
-        "label": handle.machine.label(value),
-        "version": handle.version,
-        "events": handle.available_events(actor=user, external=True),
-    }
+    return {**show_state(handle), "events": handle.available_events(actor=user, external=True)}
 
 
 def row_state(handle: Handle, user: Any) -> RowState:

@@ -1,0 +1,13 @@
+from django.apps import AppConfig
+
+
+class LiveConfig(AppConfig):
+    name = "django_statekit.live"
+    label = "statekit_live"
+
+    def ready(self) -> None:
+        from django_statekit.signals import post_transition
+
+        from .nudges import announce
+
+        post_transition.connect(announce)

@@ -1,0 +1,190 @@
+"""The socket: it follows a row's history by version."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from channels.auth import get_user
+from channels.db import database_sync_to_async
+from channels.generic.websocket import AsyncJsonWebsocketConsumer
+from django.apps import apps
+from django.contrib.auth import SESSION_KEY
+from django.contrib.auth.models import AnonymousUser
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.db import router
+from django.db.models import Model, QuerySet
+from django.http import QueryDict
+
+from django_statekit import audience
+from django_statekit.models import Entry, Handle
+from django_statekit.runtime.binding import binding_of
+from django_statekit.runtime.logs import log_error
+from django_statekit.runtime.record import own_data
+
+from . import nudges
+
+PAGE_SIZE = 100
+
+Message = dict[str, Any]
+
+
+class Ended(Exception):
+    def __init__(self, status: int, code: str, detail: str) -> None:
+        self.status = status
+        self.message = {"type": "error", "code": code, "detail": detail}
+
+
+def _not_permitted() -> Ended:
+    # One answer for both, so that a stranger cannot learn which rows exist.
+    return Ended(4403, "not_permitted", "The row is gone, or you may not view it.")
+
+
+class StateConsumer(AsyncJsonWebsocketConsumer):
+    """Set options in a subclass or pass them to `as_asgi`. The route captures `lookup_field`."""
+
+    queryset: QuerySet[Any] | None = None
+    lookup_field = "pk"
+    field: str | None = None
+    outputs: Collection[str] = ()
+    payloads: bool | Collection[str] = False
+    poll_interval: float = 10
+
+    # Channels would listen on the layer itself, and drop the socket whenever that failed.
+    channel_layer_alias = ""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        for name, value in options.items():
+            if not hasattr(self, name):
+                raise TypeError(f'{type(self).__name__} has no option "{name}".')
+            setattr(self, name, value)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._version: int | None = None
+        self._run = ""
+        self._by_session = False
+
+    def get_queryset(self, user: Any) -> QuerySet[Any]:
+        """The rows that this user can follow. It is asked again before every read."""
+        if self.queryset is None:
+            raise ImproperlyConfigured(f"Give {type(self).__name__} a queryset.")
+        return self.queryset.all()
+
+    def may_view(self, user: Any, instance: Model) -> bool:
+        """By default, whoever holds the model's view or change permission."""
+        return audience.may_view(user, instance)
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def connect(self) -> None:
+        if not apps.is_installed("django_statekit.live"):
+            raise ImproperlyConfigured('Add "django_statekit.live" to INSTALLED_APPS.')
+        try:
+            group = await database_sync_to_async(self._admit)()
+        except Ended:
+            return await self.close()
+        await self.accept()
+        nudged = asyncio.Event()
+        self._tasks += map(
+            asyncio.create_task, (nudges.listen(group, nudged), self._stream(nudged))
+        )
+
+    async def receive(self, *args: Any, **kwargs: Any) -> None:
+        """The socket only tells. Events go through REST or a view."""
+
+    def _admit(self) -> str:
+        user = self.scope.get("user", AnonymousUser())
+        handle = self._handle(user)
+        session_user = self.scope.get("session", {}).get(SESSION_KEY)
+        self._by_session = session_user == str(getattr(user, "pk", None))
+        return nudges.group_of(handle.binding.label, handle.binding.object_id(handle.instance))
+
+    async def _stream(self, nudged: asyncio.Event) -> None:
+        try:
+            self._version = self._asked_version()
+            while True:
+                nudged.clear()
+                user = await self._current_user()
+                messages, has_more = await database_sync_to_async(self._read)(user)
+                for message in messages:
+                    await self.send_json(message)
+                if not has_more:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(self.poll_interval):
+                            await nudged.wait()
+        except Ended as ended:
+            await self.send_json(ended.message)
+            await self.close(ended.status)
+        except Exception as error:
+            log_error("A socket could not read its row", error)
+            await self.close(4500)
+
+    def _asked_version(self) -> int | None:
+        after = QueryDict(self.scope.get("query_string")).get("after")
+        if after is None:
+            return None
+        if (version := audience.whole_number(after)) is None:
+            raise Ended(4400, "invalid_request", '"after" must be a version, from 0 up.')
+        return version
+
+    async def _current_user(self) -> Any:
+        """Loaded afresh: a user caches permissions, and a session can end."""
+        user = self.scope.get("user", AnonymousUser())
+        if self._by_session:
+            session = self.scope["session"]
+            fresh: Any = {"session": session.__class__(session.session_key)}
+            return await get_user(fresh)
+        if not isinstance(user, Model):
+            return user
+        found = user._meta.default_manager.filter(pk=user.pk)  # type: ignore[union-attr]
+        current = await database_sync_to_async(found.first)()
+        return current if current and getattr(current, "is_active", True) else AnonymousUser()
+
+    def _handle(self, user: Any) -> Handle:
+        rows, key = self.get_queryset(user), self.scope["url_route"]["kwargs"][self.lookup_field]
+        # A replica may not yet have the step that a nudge is about.
+        rows = rows.using(rows._db or router.db_for_write(rows.model))  # type: ignore[attr-defined]
+        if "\0" in str(key):
+            raise _not_permitted()
+        try:
+            row = rows.get(**{self.lookup_field: key})
+        except (rows.model.DoesNotExist, ValueError, ValidationError):
+            raise _not_permitted() from None
+        if not self.may_view(user, row):
+            raise _not_permitted()
+        return Handle(binding_of(rows.model, self.field), row)
+
+    def _read(self, user: Any) -> tuple[list[Message], bool]:
+        """What the client has yet to be told, and whether there is more."""
+        handle = self._handle(user)
+        run = own_data(handle.binding, handle.instance).get("run", "")
+        if self._run not in ("", run) or (self._version or 0) > handle.version:
+            detail = "The row was replaced or restored. Connect again without a version."
+            raise Ended(4409, "version_conflict", detail)
+        self._run = run
+        state = {"type": "state", **audience.show_state(handle)}
+        if self._version is None:
+            self._version = handle.version
+            return [state], False
+        page = audience.read_history(handle, self._version, PAGE_SIZE)
+        messages = [self._transition(handle, entry) for entry in page.entries]
+        if page.pruned:
+            gap = {"type": "gap", "first": self._version + 1, "last": self._version + page.pruned}
+            messages = [gap, *(messages or [state])]
+        self._version = page.last
+        return messages, page.last < handle.version
+
+    def _transition(self, handle: Handle, entry: Entry) -> Message:
+        outputs = [
+            {"name": name, "payload": audience.as_json(payload)}
+            for name, payload in entry.outputs or ()
+            if audience.is_among(name, self.outputs)
+        ]
+        shown = audience.show_entry(handle.machine, entry, self.payloads)
+        return {"type": "transition", **shown, "outputs": outputs}
