@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 from django.apps import AppConfig, apps
 from django.db.models.signals import post_save
 from django.utils.module_loading import import_string
@@ -10,12 +12,18 @@ class StatekitConfig(AppConfig):
 
     def ready(self) -> None:
         from . import metrics, tasks
+        from .checks import register_checks
         from .conf import options
         from .runtime.binding import bindings_of
         from .runtime.restoring import set_aside_later_history
 
+        register_checks()
         for model in filter(bindings_of, apps.get_models()):
             post_save.connect(set_aside_later_history, sender=model)
         tasks.schedule_sweep_everywhere()
         if collector := options().METRICS:
             metrics.set_collector(import_string(collector)())
+        if find_spec("rest_framework"):
+            from .rest.fields import hide_state_data
+
+            hide_state_data()

@@ -149,6 +149,8 @@ class StateField(_Guarded, _CharField):
         setattr(cls, f"get_{name}_display", display)
         if self.is_copy or cls._meta.abstract:
             return
+        # For a system check: nothing shows later that these attributes were replaced.
+        self.hidden_names = [n for n in (name + _SUFFIX, f"{name}_machine") if hasattr(cls, n)]
         data = StateDataField(null=True, blank=True, editable=False)
         data.creation_counter = self.creation_counter + 0.5  # type: ignore[assignment]
         cls.add_to_class(name + _SUFFIX, data)

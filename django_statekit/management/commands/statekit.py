@@ -3,10 +3,10 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
-from ..subcommands import run
+from ..subcommands import diagram, doctor, prune, run, send
 from ..subcommands.console import Console
 
-SUBCOMMANDS = {"run": run}
+SUBCOMMANDS = {"run": run, "doctor": doctor, "prune": prune, "send": send, "diagram": diagram}
 
 
 class Command(BaseCommand):

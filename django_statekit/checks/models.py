@@ -1,0 +1,87 @@
+"""How a machine sits on its model."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from django.apps import apps
+from django.core.checks import CheckMessage
+from django.db.models import Manager, Model
+
+from django_statekit.models import StateField, StateMachineMixin, StateQuerySet
+from django_statekit.runtime.binding import bindings_of
+
+from .messages import Apps, message
+
+
+def check_models(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
+    found: list[CheckMessage] = []
+    for config in apps.get_app_configs() if app_configs is None else app_configs:
+        for model in config.get_models():
+            for field in model._meta.local_fields:
+                if isinstance(field, StateField) and not field.is_copy:
+                    found += _field(model, field)
+            if bindings_of(model):
+                found += [*_clashes(model), *_managers(model)]
+    return found
+
+
+def _field(model: type[Model], field: StateField) -> Iterator[CheckMessage]:
+    if model._meta.is_composite_pk:
+        yield message(
+            "E001",
+            "A model with a composite primary key cannot hold a machine.",
+            "Give it a primary key of one column, and make the others a UniqueConstraint.",
+            field,
+        )
+    if not issubclass(model, StateMachineMixin):
+        yield message(
+            "E002",
+            f"{model.__name__} lacks StateMachineMixin, so new rows would not start their machine.",
+            f"Write `class {model.__name__}(StateMachineMixin, models.Model)`.",
+            field,
+        )
+    if field.machine is None:
+        yield message("E003", "The field has no machine.", "Write StateField(machine).", field)
+
+
+def _clashes(model: type[Model]) -> Iterator[CheckMessage]:
+    names = [field.name for field in (*model._meta.fields, *model._meta.many_to_many)]
+    for binding in bindings_of(model):
+        field: Any = binding.field
+        for name, expected in ((binding.data_field.name, 1), (f"{binding.name}_machine", 0)):
+            if model is binding.model:
+                clashes = name in field.hidden_names or names.count(name) > expected
+            else:
+                clashes = getattr(model, name) is not getattr(binding.model, name)
+            if clashes:
+                yield message(
+                    "E004",
+                    f'{model.__name__} has its own "{name}", a name that the StateField '
+                    f'"{binding.name}" needs.',
+                    "Rename one of them. With db_column, a field keeps its column.",
+                    model,
+                )
+
+
+def _managers(model: type[Model]) -> Iterator[CheckMessage]:
+    if not issubclass(model, StateMachineMixin):
+        return
+    for manager in model._meta.managers:
+        is_usual = manager.name in ("objects", model._default_manager.name)
+        if is_usual and not _starts_rows(manager):
+            yield message(
+                "W001",
+                f'The manager "{manager.name}" does not use StateQuerySet, so its bulk_create() '
+                "would not start rows and its querysets have no send().",
+                "Build it with YourManager.from_queryset(StateQuerySet), or make your queryset a "
+                "subclass of StateQuerySet.",
+                model,
+            )
+
+
+def _starts_rows(manager: Manager[Any]) -> bool:
+    # A manager may refuse to work outside a request, as those of multi-tenant apps do.
+    with suppress(Exception):
+        return isinstance(manager.get_queryset(), StateQuerySet)
+    return issubclass(manager._queryset_class, StateQuerySet)  # type: ignore[attr-defined]

@@ -1,0 +1,63 @@
+"""Report stuck jobs and rows, and exit with status 1 if there are any."""
+
+from argparse import ArgumentParser
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+from django.core.management.base import CommandError
+
+from django_statekit.conf import options as settings
+from django_statekit.runtime.binding import all_bindings
+from django_statekit.runtime.health import Examination, job_problems, schedule_problems
+from django_statekit.runtime.renaming import has_table
+from django_statekit.runtime.stranded import Problem, stranded_jobs, stranded_rows
+
+from .arguments import add_database, duration, on_databases
+from .console import Console
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument("--fix", action="store_true", help="Start rows and restore their timers.")
+    depth.add_argument("--jobs-only", action="store_true", help="Read no rows, which is quick.")
+    parser.add_argument(
+        "--overdue",
+        metavar="SECONDS",
+        type=duration("seconds"),
+        help="How late a job may be. Default: a minute, or three sweeps if that is longer.",
+    )
+    add_database(parser)
+
+
+def handle(console: Console, overdue: timedelta | float | None, **options: Any) -> None:
+    overdue = max(60, 3 * settings().SWEEP_INTERVAL) if overdue is None else overdue
+    grace = overdue if isinstance(overdue, timedelta) else timedelta(seconds=overdue)
+    found = 0
+
+    def report(where: str, problems: Iterable[Problem]) -> None:
+        nonlocal found
+        for problem in problems:
+            found += 1
+            console.stdout.write(f"{where}: {problem.message}\n    {problem.hint}")
+
+    def progress(walk: Examination) -> None:
+        console.progress(f'{walk.binding.label} on "{walk.db}": {walk.seen:,} rows so far')
+
+    def examine(db: str) -> None:
+        # Before the fix, which may bring back timers that are long overdue.
+        report(db, job_problems(db, grace))
+        report(db, stranded_jobs(db))
+        for binding in () if options["jobs_only"] else all_bindings():
+            if has_table(db, binding.model):
+                report(db, stranded_rows(db, binding))
+                walk = Examination(db, binding, options["fix"])
+                report(db, walk.run(progress))
+                if walk.fixed:
+                    console.say(f"{db}: rows of {binding.label} fixed: {walk.fixed:,}.")
+
+    on_databases(options["database"], examine)
+    report("beat", schedule_problems())
+    if found:
+        raise CommandError(f"Problems found: {found}.")
+    console.say("No problems found.")

@@ -1,0 +1,201 @@
+"""Finding the jobs and rows that need attention, and mending the rows that can be mended."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from django.apps import apps
+from django.db.models import Count, Min
+
+from django_statekit.charts import storage
+from django_statekit.charts.definition import At
+from django_statekit.charts.errors import Stranded
+from django_statekit.charts.snapshot import Snapshot
+from django_statekit.tables import Job
+
+from . import clock, statements
+from .batches import CHUNK, Batch
+from .binding import Binding, all_rows
+from .broker import SWEEP_TASK
+from .commit import complete
+from .enqueue import new_job
+from .paging import pages
+from .row import LockedRow
+from .stranded import Problem, counted
+
+_EXAMPLES = 5
+_FIX = "Run `manage.py statekit doctor --fix`."
+
+
+def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
+    jobs, now = all_rows(Job, db).order_by(), clock.read(db)
+    held = (Job.Status.PARKED, Job.Status.WAITING)
+    late = jobs.filter(lane__in=Job.Lane.values, due_at__lt=now - grace).exclude(status__in=held)
+    for queue, count, oldest in late.values_list("queue").annotate(Count("pk"), Min("due_at")):
+        where = f' in the queue "{queue}"' if queue else ""
+        age = timedelta(seconds=round((now - oldest).total_seconds()))
+        yield Problem(
+            f"{_jobs(count)} overdue{where}, the oldest by {age}.",
+            "The sweep is not running, or no worker is keeping up. Check Celery beat and the "
+            "workers, or run `manage.py statekit run --watch`.",
+        )
+    hints = {
+        Job.Status.FAILED: "Read the last error in the admin's job list, then retry or discard.",
+        Job.Status.PARKED: "The chart has no place for a parked job; its last error says why. "
+        "Finish the deploy or migration, or discard it.",
+    }
+    stuck = jobs.filter(status__in=hints).order_by("status", "machine")
+    for status, machine, count in stuck.values_list("status", "machine").annotate(Count("pk")):
+        yield Problem(f"{_jobs(count)} {status} on {machine}.", hints[status])
+
+
+def _jobs(count: int) -> str:
+    return "1 job is" if count == 1 else f"{count:,} jobs are"
+
+
+def schedule_problems() -> Iterator[Problem]:
+    """Beat restores the sweep's entry whenever it starts, but never switches it back on."""
+    if apps.is_installed("django_celery_beat"):
+        sweeps = apps.get_model("django_celery_beat.PeriodicTask").objects.filter(task=SWEEP_TASK)
+        if set(sweeps.values_list("enabled", flat=True)) == {False}:
+            yield Problem(
+                f'The sweep is not running: the periodic task "{SWEEP_TASK}" is disabled.',
+                "Enable it in django-celery-beat's admin.",
+            )
+
+
+class Ailment(Enum):
+    """Each is what follows "1 order has", and what to do."""
+
+    UNSTARTED = ("not been started in the stored state", _FIX)
+    TIMERS = ("a timer that is missing or out of date", _FIX)
+    TIMER_JOB = ("a timer whose job is missing", _FIX)
+    CALL_JOB = (
+        "an invocation whose job is missing",
+        "Find out whether the call took effect. Then send an event, or force() the same state to "
+        "start it again.",
+    )
+    UNREADABLE = (
+        "a context that no longer fits its type, or data from a newer django-statekit",
+        "Make the type accept it, migrate the data, or upgrade.",
+    )
+    UNFIXABLE = ("raised an error while being fixed", "Send such a row an event to see the error.")
+
+
+@dataclass
+class Examination:
+    """A walk through the rows of one machine. Only rows that are being fixed are locked."""
+
+    db: str
+    binding: Binding
+    fix: bool = False
+    seen: int = 0
+    fixed: int = 0
+    counts: dict[Ailment, int] = field(default_factory=lambda: defaultdict(int))
+    examples: dict[Ailment, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def run(self, progress: Callable[["Examination"], object]) -> Iterator[Problem]:
+        binding = self.binding
+        columns = binding.field.attname, binding.data_field.attname, *binding.followed
+        for page in pages(all_rows(binding.model, self.db), [self.pk], *columns):
+            found = [(key, ailment) for key, *row in page if (ailment := self._ailment(key, *row))]
+            found += self._without_jobs({key: data for key, _, data, *_ in page})
+            if self.fix:
+                found = self._fix(found, {key: data or {} for key, _, data, *_ in page})
+            for key, ailment in found:
+                self.counts[ailment] += 1
+                if len(self.examples[ailment]) < _EXAMPLES:
+                    self.examples[ailment].append(str(key))
+            self.seen += len(page)
+            progress(self)
+        for ailment, count in self.counts.items():
+            what, hint = ailment.value
+            keys = ", ".join(self.examples[ailment] + ["..."] * (count > _EXAMPLES))
+            rows = counted(binding, count, "has", "have")
+            yield Problem(f"{rows} {what} ({binding.label} {keys}).", hint)
+
+    @property
+    def pk(self) -> str:
+        return self.binding.model._meta.pk.attname
+
+    def _ailment(self, key: Any, value: str | None, data: Any, *followed: Any) -> Ailment | None:
+        machine, data = self.binding.machine, data or {}
+        try:
+            snapshot = storage.load(machine, value or "", data)
+        except Stranded:
+            # A state that no longer exists is counted by `stranded_rows`.
+            return machine.configurations.parse(value or "") and Ailment.UNREADABLE
+        if data.get("row") != str(key) or not value == data["value"] == snapshot.value:
+            return Ailment.UNSTARTED
+        fields = dict(zip(self.binding.followed, followed, strict=True))
+        return None if _has_its_timers(snapshot, fields) else Ailment.TIMERS
+
+    def _without_jobs(self, stored: dict[Any, Any]) -> list[tuple[Any, Ailment]]:
+        named = _named_jobs(stored)
+        present = all_rows(Job, self.db).filter(id__in=named).values_list("id", flat=True)
+        missing = named.keys() - {job_id.hex for job_id in present}
+        # A row that has taken a step meanwhile no longer names the job.
+        rows = all_rows(self.binding.model, self.db)
+        rows = rows.filter(pk__in={named[job_id][0] for job_id in missing})
+        still = _named_jobs(dict(rows.values_list(self.pk, self.binding.data_field.attname)))
+        return list(dict.fromkeys(still[job_id] for job_id in still if job_id in missing))
+
+    def _fix(
+        self, found: Sequence[tuple[Any, Ailment]], stored: dict[Any, Any]
+    ) -> list[tuple[Any, Ailment]]:
+        """Returns what is still wrong."""
+        left = [(key, ailment) for key, ailment in found if ailment.value[1] != _FIX]
+        by_class = defaultdict(list)
+        for key in dict.fromkeys(key for key, ailment in found if ailment.value[1] == _FIX):
+            by_class[stored[key].get("model", "")].append(key)
+        for label, keys in by_class.items():
+            model = self.binding.subclass(label)
+            batch = Batch(self.db, self.binding, model, self._mend, self._lock_jobs)
+            for start in range(0, len(keys), CHUNK):
+                for key, error in batch.run(keys[start : start + CHUNK]).items():
+                    if error:
+                        left.append((key, Ailment.UNFIXABLE))
+                    else:
+                        self.fixed += 1
+        return left
+
+    def _lock_jobs(self, rows: list[LockedRow]) -> list[LockedRow]:
+        named = [(row, UUID(i)) for row in rows for i in row.record(self.binding).jobs.values()]
+        if named:
+            found, _ = statements.select(self.db, Job, Job._meta.pk, [i for _, i in named], "wait")
+            jobs = {job.id: job for job in found}
+            for row, job_id in named:
+                row.jobs[job_id] = jobs.get(job_id)
+        return rows
+
+    def _mend(self, row: LockedRow) -> None:
+        binding, record = self.binding, row.record(self.binding)
+        for due, name in record.snapshot.pending_timers():
+            if row.job(job_id := UUID(record.jobs[name])) is None:
+                job = new_job(row, binding, record, Job.Kind.TIMER, name, due, id=job_id)
+                row.writes.add_job(job)
+        complete(row, binding)
+
+
+def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
+    for timer in () if snapshot.done else snapshot.configuration.timers:
+        if (alarm := snapshot.timers.get(timer.name)) is None:
+            return False
+        # update() moves a followed field without telling its timer.
+        if isinstance(at := timer.delay, At) and at.due(fields[at.field]) != alarm.due:
+            return False
+    return True
+
+
+def _named_jobs(stored: dict[Any, Any]) -> dict[str, tuple[Any, Ailment]]:
+    """The row that waits for each job, and what ails it if the job is missing."""
+    return {
+        job_id: (key, Ailment.TIMER_JOB if name in data.get("timers", ()) else Ailment.CALL_JOB)
+        for key, data in stored.items()
+        if data and data.get("row") == str(key)
+        for name, job_id in data.get("jobs", {}).items()
+    }

@@ -1,0 +1,126 @@
+"""Real makemigrations and migrate, in a project of their own."""
+
+import pytest
+
+from .project import block
+
+ORDER = """
+machine = Machine("order", initial="{state}", states={{
+    "{state}": State(on={{"pay": "paid"}}, after={{timedelta(days=1): "paid"}}), "paid": Final(),
+}})
+class {model}(StateMachineMixin, models.Model):
+    {field} = StateField(machine)
+"""
+JOBS = """
+from django_statekit.models import Job
+print(*Job.objects.values_list("machine", "name"))"""
+CHECK = "check", "--database", "default", "--fail-level", "WARNING"
+
+
+def order(model="Order", field="state", state="review"):
+    return ORDER.format(model=model, field=field, state=state)
+
+
+def test_the_check_asks_for_a_rename_and_never_stops_migrate(project):
+    project.models(order())
+    project.manage("makemigrations")
+    project.manage(*CHECK)
+    project.manage("migrate")
+    project.python("Order.objects.bulk_create(Order() for _ in range(412))")
+
+    project.models(order(state="approval"))
+    said = project.manage(*CHECK, status=1)
+    assert "(statekit.E009) 412 orders are in state 'review', which no longer exists" in said
+    assert "RenameState('order', 'review'" in said
+    project.write("shop/migrations/0002_rename.py", block("changing-charts.md", "0002_rename.py"))
+    project.manage(*CHECK)
+    project.manage("migrate")
+    assert project.manage("statekit", "doctor") == "No problems found.\n"
+
+    project.models(order())
+    assert "statekit.W008" in project.manage("migrate", "shop", "0001")
+    assert project.manage("statekit", "doctor") == "No problems found.\n"
+
+
+def test_renaming_the_field_and_then_the_model(project):
+    project.models(order())
+    project.manage("makemigrations")
+    project.manage("migrate")
+    project.python("Order.objects.create()")
+    project.models(order(field="status"))
+    assert project.manage("makemigrations", answers="y\ny\n").count("Rename field") == 2
+    project.migration("0003_status", 'RenameMachine("shop.Order.state", "shop.Order.status")')
+    project.models(order("Purchase", "status"))
+    project.manage("makemigrations", answers="y\n")
+    project.migration("0005_purchase", 'RenameMachine("shop.Order.status", "shop.Purchase.status")')
+    project.manage("migrate")
+    assert project.python(JOBS) == "('shop.purchase.status', 'review|after 1d')"
+
+    project.manage("migrate", "shop", "0001")
+    project.models(order())
+    said = project.python(f"{JOBS}\nprint(Order.objects.get().send('pay').version)")
+    assert said == "('shop.order.state', 'review|after 1d')\n2"
+
+
+def test_adding_a_machine_to_a_table_with_rows(project):
+    project.models("class Order(models.Model): pass")
+    project.manage("makemigrations")
+    project.manage("migrate", "shop")
+    project.python("Order.objects.create()")
+    project.models(order())
+    project.manage("makemigrations")
+    project.migration("0003_early", 'RenameState("order", "old", "review")')
+    project.manage("migrate", "shop")  # The library's tables do not exist yet.
+    project.manage("migrate")
+    assert "fixed: 1" in project.manage("statekit", "doctor", "--fix")
+    assert project.python(JOBS) == "('shop.order.state', 'review|after 1d')"
+
+
+# PostgreSQL gives a row a new ctid when it is updated, and a table a new file when it is rewritten.
+ROWS = """
+from django.db import connection
+place = ", ctid, pg_relation_filenode(tableoid)" if connection.vendor == "postgresql" else ""
+with connection.cursor() as cursor:
+    cursor.execute(f"SELECT id, state {{place}} FROM {table} ORDER BY id")
+    print(cursor.fetchall())
+"""
+
+
+def adopt(project, name, table, seed):
+    project.write("shop/models.py", block("adopting.md", f"{name}, before"))
+    project.manage("makemigrations")
+    project.manage("migrate")
+    before = project.python(seed + ROWS.format(table=table))
+    project.write("shop/models.py", block("adopting.md", f"{name}, after"))
+    assert project.manage("makemigrations").count("shop/migrations/") == 1
+    project.manage("migrate")
+    assert project.python(ROWS.format(table=table)) == before
+
+
+def test_adopting_a_plain_table(project):
+    adopt(project, "A plain table", "task", "Task.objects.create(id='t1', state='Running')")
+    said = project.python("""
+        task = Task.objects.get(state_data__isnull=True)
+        task.send("Stop")
+        print(*(entry.event for entry in task.state_machine.history()), task.state)
+    """)
+    assert said == "statekit.adopt Stop Stopped"
+
+
+def test_coming_from_django_fsm(project):
+    pytest.importorskip("django_fsm")
+    seed = """
+for body in ("text", "text", ""):
+    post = Post.objects.create(body=body)
+post = Post.objects.first(); post.publish(); post.save()
+"""
+    adopt(project, "django-fsm", "shop_post", seed)
+    said = project.python("""
+        from django_statekit import SYSTEM
+        published, draft, empty = Post.objects.order_by("pk")
+        print(published.can("publish"), empty.can("publish"), draft.can("publish"))
+        draft.send("publish")
+        print(Post.objects.filter(state="published", published_at__isnull=False).count())
+        print(draft.can("archive"), draft.send("archive", actor=SYSTEM).target)
+    """)
+    assert said.split() == ["False", "False", "True", "2", "False", "archived"]
