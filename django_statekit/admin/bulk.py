@@ -78,7 +78,7 @@ class SendAction:
         self.short_description = lazy(lambda: self._title().replace("%", "%%"), str)()
 
     def _title(self) -> str:
-        title = _("Send “%s”") % self.binding.machine.events[self.event].label
+        title: str = _("Send “%s”") % self.binding.machine.events[self.event].label
         if len(bindings_of(self.model)) == 1:
             return title
         return f"{capfirst(self.binding.field.verbose_name)}: {title}"

@@ -143,12 +143,12 @@ def _field(part: Schema) -> forms.Field:
             choices=choices, coerce=by_text.__getitem__, empty_value=None, **options
         )
     if part.get("type") == "boolean":
-        boolean = forms.NullBooleanField if part["nullable"] else forms.BooleanField
-        return boolean(**options | {"required": False})
+        options["required"] = False
+        return (forms.NullBooleanField if part["nullable"] else forms.BooleanField)(**options)
     make = _FIELDS.get(part.get("format", "")) or _FIELDS.get(part.get("type", ""))
-    if make is None or part.get("format") == "password":
-        # An empty list is a value, so the machine says what is missing. A secret is never shown.
-        options |= {"required": False} if make is None else {"initial": None}
+    if make is None:
+        # Django would take an empty list for no value, so the machine says what is missing.
+        options["required"] = False
     elif options["initial"] is not None:
         options["initial"] = make().to_python(options["initial"])
     field: forms.Field = (make or _JSON)(**options)

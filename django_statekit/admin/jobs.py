@@ -26,6 +26,7 @@ from django_statekit.runtime.binding import Binding, all_bindings, find_binding
 from django_statekit.runtime.bulk import key_chunks
 from django_statekit.runtime.databases import candidate_databases, is_served
 from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
+from django_statekit.runtime.record import own_data
 from django_statekit.tables import Job
 
 from . import pages, wording
@@ -210,14 +211,15 @@ class JobAdmin(_ModelAdmin):
         rows = row_admin.get_queryset(request).filter(**keys)
         if (db := jobs[0]._state.db) != router.db_for_write(registered):
             rows = rows.using(db)
+        # By run, since a key that is used again belongs to another row.
         urls = {
-            binding.object_id(row): pages.admin_url(site, registered, "change", row.pk)
+            own_data(binding, row).get("run"): pages.admin_url(site, registered, "change", row.pk)
             for row in rows
             if row_admin.has_view_or_change_permission(request, row)
         }
         for job in jobs:
-            if job.object_id in urls:
-                job.is_visible, job.row_url = True, urls[job.object_id]
+            if job.run in urls:
+                job.is_visible, job.row_url = True, urls[job.run]
 
     @admin.display(description=_("job"), ordering="name")
     def job(self, job: Job) -> str:

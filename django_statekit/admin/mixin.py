@@ -92,7 +92,7 @@ class StateMachineAdminMixin(_ModelAdmin):
         if "cl" in (getattr(response, "context_data", None) or ()):
             links = {
                 pages.admin_url(self.admin_site, self.model, f"{b.name}_overview"): (
-                    overview_title(self, b)
+                    overview_title(self.model, b)
                 )
                 for b in self._bindings
             }

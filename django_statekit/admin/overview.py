@@ -6,7 +6,7 @@ from typing import Any
 from django.conf import settings
 from django.contrib.admin import ModelAdmin
 from django.core.exceptions import PermissionDenied
-from django.db.models import F, FloatField, QuerySet
+from django.db.models import F, FloatField, Model, QuerySet
 from django.db.models.functions import Cast
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
@@ -34,8 +34,8 @@ _PERIODS = {
 }
 
 
-def overview_title(admin: "ModelAdmin[Any]", binding: Binding) -> str:
-    if len(bindings_of(admin.model)) == 1:
+def overview_title(model: type[Model], binding: Binding) -> str:
+    if len(bindings_of(model)) == 1:
         return gettext("Overview")
     return gettext("%s overview") % capfirst(binding.field.verbose_name)
 
@@ -74,7 +74,7 @@ def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -
         admin,
         request,
         "overview",
-        title=overview_title(admin, binding),
+        title=overview_title(admin.model, binding),
         subtitle=capfirst(admin.opts.verbose_name_plural),
         diagram=states.diagram(machine, notes=notes),
         current=current,

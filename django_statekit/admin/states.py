@@ -59,8 +59,11 @@ def diagram(machine: Machine, active: str = "", notes: Mapping[str, str] | None 
 
 def plain_rows(rows: QuerySet[Any]) -> QuerySet[Any]:
     """The same rows, free of a project's grouping, which would change what is counted."""
-    if rows.query.distinct or rows.query.group_by:
-        return all_rows(rows.model, rows.db).filter(pk__in=rows.order_by().values("pk"))
+    query, everything = rows.query, all_rows(rows.model, rows.db).order_by()
+    if not (query.where or query.distinct_fields):
+        return everything
+    if query.distinct or query.group_by:
+        return everything.filter(pk__in=rows.values("pk"))
     return rows.order_by()
 
 

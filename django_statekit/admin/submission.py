@@ -8,7 +8,7 @@ from typing import Any
 from django.contrib import messages
 from django.contrib.admin import ModelAdmin
 from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
 from django.db import transaction
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -19,7 +19,7 @@ from django.utils.translation import gettext as _
 from django_statekit.charts.errors import EventRefused, Stranded
 from django_statekit.charts.placing import FORCED
 from django_statekit.models import Handle
-from django_statekit.runtime.binding import bindings_of, write_database
+from django_statekit.runtime.binding import all_rows, bindings_of, write_database
 from django_statekit.runtime.commit import complete
 from django_statekit.runtime.firing import fire_overdue
 from django_statekit.runtime.logs import log_error
@@ -87,19 +87,38 @@ class Submission:
         request.statekit_submission = self  # type: ignore[attr-defined]
 
     def respond(self) -> HttpResponse:
-        if not self.button.is_allowed(self.admin, self.request, self.handle.instance):
+        admin, request, row = self.admin, self.request, self.handle.instance
+        is_allowed = self.button.is_allowed(admin, request, row)
+        if is_allowed and PRESSED in request.POST and self.form.is_valid():
+            return self._apply()
+        if self._is_stale(self.handle) and admin.has_view_or_change_permission(request, row):
+            # What the page offered may have been right when it was loaded.
+            return self._show_again(self._not_sent(self._stale_text()))
+        if not is_allowed:
             raise PermissionDenied
-        if PRESSED not in self.request.POST:
-            text = _(
-                "Nothing was saved or sent. Press “%s” to send it, or Save to save without it."
-            )
-            return self._show_again(text % self.button.label, messages.WARNING)
-        if not self.form.is_valid():
+        if PRESSED in request.POST:
             return self._show_again(self._not_sent(_("Please correct its form.")))
-        db = write_database(self.handle.instance)
+        text = _("Nothing was saved or sent. Press “%s” to send it, or Save to save without it.")
+        return self._show_again(text % self.button.label, messages.WARNING)
+
+    def _is_stale(self, handle: Handle) -> bool:
+        return str(handle.version) != self.request.POST.get(version_name(handle.binding))
+
+    def _stale_text(self) -> str:
+        text = _("This %s has changed since the page was loaded. Look again before you decide.")
+        return text % self.admin.opts.verbose_name
+
+    def _apply(self) -> HttpResponse:
+        row = self.handle.instance
+        db = write_database(row)
         problem = ""
         with transaction.atomic(using=db):
-            is_current = under_lock(db, self.button.binding, self.handle.instance, self._catch_up)
+            try:
+                is_current = under_lock(db, self.button.binding, row, self._catch_up)
+            except ObjectDoesNotExist:
+                if all_rows(type(row), db).filter(pk=row.pk).exists():
+                    raise
+                return self.view(self.request)  # which says that the row is gone
             try:
                 # A savepoint, so that timers which have just fired stay fired.
                 with transaction.atomic(using=db):
@@ -114,7 +133,7 @@ class Submission:
         """Fire overdue timers, and say whether the row is still as the page showed it."""
         binding = self.button.binding
         locked = Handle(binding, row.instance)
-        if str(locked.version) != self.request.POST.get(version_name(binding)):
+        if self._is_stale(locked):
             return False
         with suppress(Stranded):
             if self.button.event != FORCED:
@@ -152,8 +171,7 @@ class Submission:
         except EventRefused as refusal:
             if refusal.code != "version_conflict":
                 raise _NotSent(refusal.reason or str(refusal)) from None
-            text = _("This %s has changed since the page was loaded. Look again before you decide.")
-            raise _NotSent(text % self.admin.opts.verbose_name) from None
+            raise _NotSent(self._stale_text()) from None
         except Exception as error:
             log_error(f'"{self.button.event}" raised on {self.button.binding.label}', error)
             raise _NotSent(_("It raised %s") % wording.failure(error)) from None
@@ -171,7 +189,7 @@ class Submission:
             self.admin.message_user(self.request, text, messages.WARNING)
             self.request.FILES.clear()
         request = self.request
-        if not self.editable:
+        if not (self.editable and self.admin.has_change_permission(request, self.handle.instance)):
             request = copy(request)
             request.method = "GET"
         return self.view(request)
@@ -184,5 +202,8 @@ class Submission:
         if not admin.get_queryset(request).filter(pk=handle.instance.pk).exists():
             # The event has moved the row out of what this admin shows.
             return admin.response_post_save_change(request, handle.instance)
-        filters = {"preserved_filters": admin.get_preserved_filters(request), "opts": admin.opts}
+        filters: Any = {
+            "preserved_filters": admin.get_preserved_filters(request),
+            "opts": admin.opts,
+        }
         return HttpResponseRedirect(add_preserved_filters(filters, escape_uri_path(request.path)))

@@ -1,9 +1,14 @@
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from threading import Barrier
 
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
+from django.test import Client
 
 from .models import Document, Line, Order, Speed
 from .pages import filled, inputs, press, said, state, text, url
@@ -225,3 +230,52 @@ def test_a_payload_that_is_one_value(admin_client):
     document = Document.objects.create()
     press(admin_client, document, "rate", {"payload": "0"})
     assert sent(document) == 0
+
+
+def test_a_page_that_lost_its_permission_by_going_stale_gives_a_message(admin_client, packing):
+    data = filled(admin_client, packing, "hold", site="custom")
+    packing.send("hold")
+    Order.objects.update(customer="frozen")
+    assert "has changed" in said(admin_client.post(url(packing, "custom"), data))
+
+
+def test_correcting_a_form_does_not_hide_that_the_page_was_stale(admin_client, packing):
+    data = filled(admin_client, packing, "ship")
+    packing.send("hold")
+    assert "has changed" in said(admin_client.post(url(packing), data))
+
+
+def test_a_row_that_is_deleted_just_before_the_lock(admin_client, packing, monkeypatch):
+    data = filled(admin_client, packing, "hold")
+
+    def delete(*args):
+        return Order.objects.all().delete()
+
+    monkeypatch.setattr("django_statekit.admin.panel.may_send", delete)
+    assert "Perhaps it was deleted" in said(admin_client.post(url(packing), data, follow=True))
+
+
+def test_an_upload_that_was_not_saved_is_mentioned(admin_client, packing):
+    upload = {"scan": SimpleUploadedFile("scan.txt", b"text")}
+    page = press(admin_client, packing, "ship", {"payload-tracking": "broken"}, edits=upload)
+    assert "Choose the files again." in said(page)
+
+
+@pytest.mark.django_db(transaction=True)
+def test_two_requests_at_once_make_one_transition_and_one_inline(admin_client, packing):
+    typed, edits = {"payload-tracking": "1Z"}, {"line_set-0-product": "Tea"}
+    data = filled(admin_client, packing, "ship", typed, site="custom", edits=edits)
+    together = Barrier(4)
+
+    def click(_):
+        client = Client()
+        client.cookies = copy(admin_client.cookies)
+        together.wait()
+        try:
+            return client.post(url(packing, "custom"), data).status_code
+        finally:
+            connection.close()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(click, range(4))) == [302] * 4
+    assert (events(packing), Line.objects.count()) == (["ship"], 1)

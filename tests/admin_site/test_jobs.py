@@ -76,6 +76,10 @@ def test_errors_and_payloads_are_only_for_those_who_may_view_the_row(staff, fail
     Order.objects.update(customer="hidden")
     assert ERROR not in insider.get("/custom/django_statekit/job/").text
 
+    Order.objects.all().delete()
+    Order.objects.create(pk=failed_job.object_id)
+    assert ERROR not in insider.get(JOBS).text
+
 
 def test_a_job_whose_machine_is_gone_can_be_discarded(admin_client, failed_job):
     Job.objects.update(machine="old.thing.state")

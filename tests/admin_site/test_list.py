@@ -3,7 +3,7 @@ from django.contrib.admin import ShowFacets
 
 from .models import Document, Line, Order, Voucher
 from .pages import CUSTOM_ORDERS, ORDERS, act, ask, inputs, said, state, text
-from .urls import BareAdmin
+from .urls import BareAdmin, bare, custom
 
 pytestmark = pytest.mark.django_db
 
@@ -19,6 +19,10 @@ def listed(page):
 def actions(page):
     form = page.context["action_form"]
     return [name for name, _ in form.fields["action"].choices][1:] if form else []
+
+
+def test_the_sites_pass_djangos_checks():
+    assert bare.check(None) + custom.check(None) == []
 
 
 def test_the_filter_counts_and_finds_nested_states(admin_client):

@@ -29,7 +29,7 @@ def test_it_counts_rows_and_links_to_the_oldest(admin_client, clock):
     page = admin_client.get(OVERVIEW)
     _, b, c, d = (order.pk for order in orders)
     now = text(page, "statekit-now")
-    assert f"Fulfilment 4 Packing 4 {b} 3 h {c} 2 h {d} 1 h Shipped 0" in now
+    assert f"Fulfilment 4 Packing 4 {b} (3 h) {c} (2 h) {d} (1 h) Shipped 0" in now
     assert "Cart 1 Awaiting payment 0" in now
     assert now.endswith("gone 1")
     assert url(orders[1]) in page.text
