@@ -1,7 +1,7 @@
 """Every error as a code and a sentence."""
 
 from django.core.exceptions import PermissionDenied
-from django.db import DataError
+from django.db import DataError, IntegrityError
 from django.http import Http404
 from rest_framework import exceptions
 from rest_framework.response import Response
@@ -21,7 +21,7 @@ STATUSES: dict[Code, int] = {
 }
 
 # What a step raises when an action copies a payload to a place that it does not fit.
-DOES_NOT_FIT = (Unstorable, DataError, OverflowError)
+DOES_NOT_FIT = (Unstorable, DataError, IntegrityError, OverflowError)
 
 _CODES: dict[type[Exception], str] = {
     Http404: "not_found",

@@ -27,6 +27,7 @@ BODY_SIZE = 8 * limits.PAYLOAD_SIZE
 BULK_SIZE = 500
 KEY_LENGTH = 255
 STATES_IN_FILTER = 50
+VERSION_TAG = '(?:W/)?"?([0-9]{1,18})(?:-[0-9a-f]+)?"?'
 
 _Id = StrictInt | Annotated[str, Field(max_length=255, pattern=r"^[^\x00]+$")]
 
@@ -105,8 +106,8 @@ def expected_version(request: Request, current: int) -> int | None:
     header = request.headers.get("If-Match", "*").strip()
     if header == "*":
         return None
-    tags = (re.fullmatch(r'(?:W/)?"?(\d+)(?:-\w+)?"?', tag.strip()) for tag in header.split(","))
-    versions = [v for tag in tags if tag and (v := whole_number(tag[1])) is not None]
+    tags = (re.fullmatch(VERSION_TAG, tag.strip()) for tag in header.split(","))
+    versions = [int(tag[1]) for tag in tags if tag]
     if not versions:
         message = "If-Match names no version. Send the ETag of the row's state, or its version."
         raise EventRefused(message, "version_conflict")

@@ -62,7 +62,10 @@ _PARAMETERS = {
     ],
     "machine_send": [
         _KEY,
-        _parameter("If-Match", "header", "The ETag of the state that you saw, or its version."),
+        _parameter(
+            "If-Match", "header", "The ETag of the state that you saw, or its version.",
+            pattern=f"^{reading.VERSION_TAG}$",
+        ),
         _parameter("reason", "query", "Goes in the row's history.", maxLength=REASON_LENGTH),
     ],
     "machine_send_many": [_KEY],
@@ -116,6 +119,8 @@ class _Operations(AutoSchema):
 
     def get_operation(self, *args: Any, **kwargs: Any) -> Any:
         operation = super().get_operation(*args, **kwargs)
+        if operation and self.view.action == "list":
+            operation["responses"].setdefault("400", {"description": "A filter is not valid."})
         if not operation or self.view.action not in ACTIONS:
             return operation
         components: Json = {}

@@ -112,7 +112,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             raise Http404 from None
         except errors.DOES_NOT_FIT as error:
             log_error(f'"{event}" on {handle.binding.label} could not be stored', error)
-            message = f'"{event}" was not applied: a value is too long or too large to store.'
+            message = f'"{event}" was not applied: its values do not fit where they are stored.'
             raise EventRefused(message, "invalid_payload") from None
         assert entry
         state = bodies.row_state(handle, request.user)

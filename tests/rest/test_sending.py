@@ -3,6 +3,8 @@ from datetime import timedelta
 import pytest
 from django.db import connection
 from django.test.client import MULTIPART_CONTENT
+from rest_framework.decorators import action
+from rest_framework.routers import DefaultRouter
 
 from django_statekit.rest import reading
 from django_statekit.runtime import clock as database_clock
@@ -41,6 +43,23 @@ def test_odd_event_names_survive_the_router(api, ticket, event):
     assert api.post(f"/tickets/t/events/{event}/").json()["entry"]["event"] == event
     assert api.post(f"/tickets/t/events/{event}.json").json()["entry"]["event"] == event
     assert api.post(f"/tickets/events/{event}/", {"ids": ["t"]}).json()["applied"] == 1
+
+
+class TicketsByPath(Tickets):
+    @action(["post"], detail=True, url_path="events/<path:event>", url_name="event")
+    def machine_send(self, request, **kwargs):
+        return super().machine_send(request, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("options", "viewset", "end"),
+    [({"trailing_slash": False}, Tickets, ""), ({"use_regex_path": False}, TicketsByPath, "/")],
+)
+def test_other_kinds_of_router(api, ticket, settings, options, viewset, end):
+    router = DefaultRouter(**options)
+    router.register("tickets", viewset)
+    settings.ROOT_URLCONF = tuple(router.urls)
+    assert api.post(f"/tickets/t/events/export.json{end}").json()["entry"]["event"] == "export.json"
 
 
 @pytest.mark.parametrize(
