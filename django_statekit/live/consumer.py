@@ -101,8 +101,8 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
     def _admit(self) -> str:
         user = self.scope.get("user", AnonymousUser())
         handle = self._handle(user)
-        session_user = self.scope.get("session", {}).get(SESSION_KEY)
-        self._by_session = session_user == str(getattr(user, "pk", None))
+        session: Any = self.scope.get("session", {})
+        self._by_session = session.get(SESSION_KEY) == str(getattr(user, "pk", None))
         return nudges.group_of(handle.binding.label, handle.binding.object_id(handle.instance))
 
     async def _stream(self, nudged: asyncio.Event) -> None:

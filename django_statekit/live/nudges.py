@@ -7,8 +7,10 @@ repeated changes only when they do.
 import asyncio
 import atexit
 import logging
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -124,18 +126,21 @@ async def _listen_on(layer: Any, group: str, nudged: asyncio.Event) -> None:
     channel = None
     try:
         while True:
+            joined_at = math.inf
             try:
                 async with asyncio.timeout(TIMEOUT):
                     channel = channel or await layer.new_channel()
                     await layer.group_add(group, channel)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_RENEWAL):
-                        while True:
-                            nudged.set()
-                            await layer.receive(channel)
+                joined_at = time.monotonic()
+                async with asyncio.timeout(_RENEWAL):
+                    while True:
+                        nudged.set()
+                        await layer.receive(channel)
             except Exception as error:
-                log_error("A socket lost the channel layer, and will poll", error, logging.WARNING)
-                await asyncio.sleep(COOL_OFF)
+                # A long wait that ends is no outage: redis-py times out an idle one.
+                if time.monotonic() - joined_at < TIMEOUT:
+                    log_error("A socket has no channel layer, so it polls", error, logging.WARNING)
+                    await asyncio.sleep(COOL_OFF)
     finally:
         with suppress(Exception):
             async with asyncio.timeout(TIMEOUT):

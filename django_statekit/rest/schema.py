@@ -171,7 +171,7 @@ class _Operations(AutoSchema):
                 )
                 for binding in bindings
             ]
-            body = choices[0] if len(choices) == 1 else {"anyOf": choices}
+            body: Json = choices[0] if len(choices) == 1 else {"anyOf": choices}
             required = not any(_takes_nothing(binding, event) for binding in bindings)
             if is_bulk:
                 payload, body = body, to_openapi(reading.BulkRequest.model_json_schema(), "", {})

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.core.exceptions import ImproperlyConfigured, ObjectDoesNotExist, PermissionDenied
 from django.db.models import Model, QuerySet
 from django.http import Http404
 from rest_framework import exceptions
@@ -106,7 +106,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
                 version=reading.expected_version(request, handle.version),
                 external=True,
             )
-        except row.DoesNotExist:
+        except ObjectDoesNotExist:
             if all_rows(type(row), write_database(row)).filter(pk=row.pk).exists():
                 raise
             raise Http404 from None

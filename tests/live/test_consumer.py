@@ -3,6 +3,7 @@ import json
 import threading
 from contextlib import asynccontextmanager
 from functools import wraps
+from unittest.mock import AsyncMock
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
@@ -225,3 +226,22 @@ async def test_a_dead_layer_stops_neither_sends_nor_sockets(parcel, cookie, monk
         assert (await heard(socket))["version"] == 2
         assert layer.published.wait(10)
         monkeypatch.setattr(nudges, "TIMEOUT", 0)
+
+
+@in_a_loop
+async def test_an_idle_timeout_is_not_taken_for_an_outage(monkeypatch, caplog):
+    async def time_out(channel):
+        await asyncio.sleep(0.6)
+        raise ConnectionError
+
+    layer, nudged = AsyncMock(receive=time_out), asyncio.Event()
+    monkeypatch.setattr(nudges, "get_channel_layer", lambda: layer)
+    monkeypatch.setattr(nudges, "TIMEOUT", 0.5)
+    listening = asyncio.create_task(nudges.listen("group", nudged))
+    for _ in range(2):
+        await nudged.wait()
+        nudged.clear()
+    listening.cancel()
+    await asyncio.gather(listening, return_exceptions=True)
+    assert (layer.group_add.await_count, layer.group_discard.await_count) == (2, 1)
+    assert "no channel layer" not in caplog.text
