@@ -1,8 +1,10 @@
 """The library's tables. They live on the database of the rows that they describe."""
 
-from typing import ClassVar, NamedTuple, Self
+from functools import cache
+from typing import Any, ClassVar, NamedTuple, Self
 
 from django.db import models
+from django.db.models.base import ModelState
 from django.utils.translation import gettext_lazy as _
 
 from .columns import UTCField, ValueField, new_id
@@ -31,6 +33,23 @@ class OfRow(models.Model):
 
     class Meta:
         abstract = True
+
+    @classmethod
+    def build(cls, db: str, /, **values: Any) -> Self:
+        """An instance that is about to be inserted. The constructor takes ten times as long."""
+        instance = cls.__new__(cls)
+        instance.__dict__ = {"id": new_id(), **_defaults(cls), **values}
+        instance._state = ModelState()
+        instance._state.adding, instance._state.db = False, db
+        return instance
+
+
+@cache
+def _defaults(table: type[OfRow]) -> dict[str, Any]:
+    fields = table._meta.concrete_fields
+    return {
+        f.attname: f.get_default() for f in fields if not (f.has_default() and callable(f.default))
+    }
 
 
 class Entry(OfRow):

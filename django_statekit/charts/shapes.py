@@ -16,7 +16,7 @@ from .errors import ChartError, Unstorable
 from .values import decode, encode
 
 _ABSENT = object()
-_IMMUTABLE = frozenset(
+IMMUTABLE = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
 
@@ -36,7 +36,7 @@ def describe(errors: dict[str, list[str]]) -> str:
 
 def _copy_dict(value: Any) -> Any:
     for item in value.values():
-        if type(item) not in _IMMUTABLE:
+        if type(item) not in IMMUTABLE:
             return copy.deepcopy(value)
     return value.copy()
 

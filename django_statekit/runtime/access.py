@@ -12,7 +12,7 @@ from django_statekit.charts.names import plain
 from django_statekit.charts.values import scrub
 from django_statekit.tables import Actor
 
-_NOBODY = Actor("", "", "")
+NOBODY = Actor("", "", "")
 _SYSTEM = Actor("system", "", "system")
 
 
@@ -69,7 +69,7 @@ def not_permitted(machine: Machine, event: str, actor: Any, instance: Model) -> 
 
 def identify(actor: Any) -> Actor:
     if actor is None:
-        return _NOBODY
+        return NOBODY
     if actor is SYSTEM:
         return _SYSTEM
     label = scrub(str(actor))[:255]

@@ -19,6 +19,7 @@ from django_statekit.charts.values import conceal, decode
 from django_statekit.signals import post_transition, pre_transition
 from django_statekit.tables import Actor, Entry
 
+from .access import NOBODY
 from .binding import Binding
 from .enqueue import update_jobs
 from .record import Record, entered_key, to_data
@@ -65,13 +66,12 @@ def complete(row: LockedRow, binding: Binding) -> None:
     machine, record = binding.machine, row.record(binding)
     snapshot = record.snapshot
     configuration = snapshot.configuration
-    nobody = Actor("", "", "")
     if not record.version:
         if len(record.object_id) > _ID_LENGTH:
             raise Unstorable(f"The key of {row} is longer than the limit of {_ID_LENGTH}.")
         if record.inserted and configuration is machine.configurations.initial:
             result = machine.start(instance=row.instance, now=row.now)
-            commit(row, binding, result, Cause(CREATED, nobody))
+            commit(row, binding, result, Cause(CREATED, NOBODY))
             return
     column = getattr(row.instance, binding.field.attname)
     moved = not record.version or not column == record.value == configuration.value
@@ -85,7 +85,7 @@ def complete(row: LockedRow, binding: Binding) -> None:
     result = placing.catch_up(machine, snapshot, entered, row.instance, row.now)
     if moved:
         event = CREATED if record.inserted and not record.version else placing.ADOPTED
-        commit(row, binding, result, Cause(event, nobody))
+        commit(row, binding, result, Cause(event, NOBODY))
     elif result.snapshot.timers != snapshot.timers:
         _write(row, binding, _next_record(row, binding, record, result, record.version), quiet=True)
 
@@ -117,7 +117,7 @@ def _next_record(
 def _write(row: LockedRow, binding: Binding, record: Record, *, quiet: bool) -> None:
     data = to_data(binding, record)
     row.records[binding] = record
-    row.saved |= save_step(binding, row.watch, row.writes, record.value, data, quiet=quiet)
+    row.saved.update(save_step(binding, row.watch, row.writes, record.value, data, quiet=quiet))
 
 
 def _entry(
@@ -125,7 +125,8 @@ def _entry(
 ) -> Entry:
     left = result.entered and before.entered
     outputs = [[name, decode(conceal(ANY_PAYLOAD.store(p)))] for name, p in result.outputs]
-    entry = Entry(
+    return Entry.build(
+        row.db,
         machine=binding.label,
         object_id=after.object_id,
         run=after.run,
@@ -133,7 +134,7 @@ def _entry(
         event=cause.event,
         source=before.value,
         target=after.value,
-        payload=decode(conceal(cause.stored_payload)),
+        payload=cause.stored_payload and decode(conceal(cause.stored_payload)),
         outputs=outputs or None,
         actor_kind=cause.actor.kind,
         actor_key=cause.actor.key,
@@ -144,8 +145,6 @@ def _entry(
         stayed=max(row.now.timestamp() - max(before.entered.values()), 0) if left else None,
         created_at=row.now if settings.USE_TZ else _local(row.now),
     )
-    entry._state.adding, entry._state.db = False, row.db
-    return entry
 
 
 def _local(moment: datetime) -> datetime:

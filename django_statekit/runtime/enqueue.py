@@ -35,7 +35,8 @@ def new_job(
     due: datetime,
     **more: Any,
 ) -> Job:
-    return Job(
+    return Job.build(
+        row.db,
         machine=binding.label,
         object_id=record.object_id,
         run=record.run,
@@ -45,7 +46,7 @@ def new_job(
         lane=Job.Lane.STEPS if kind == Job.Kind.TIMER else Job.Lane.CALLS,
         due_at=due,
         created_at=row.now,
-        **more,
+        **{"data": {}, "result": {}, **more},
     )
 
 

@@ -2,10 +2,13 @@
 
 from functools import cache
 from itertools import chain
+from operator import is_
 from typing import Any
 
 from django.db.models import Model
 from django.db.models.signals import post_save, pre_save
+
+from django_statekit.charts.shapes import IMMUTABLE
 
 from .binding import Binding, bindings_of
 from .restoring import set_aside_later_history
@@ -13,14 +16,15 @@ from .statements import AnyField
 from .writes import Writes
 
 _SAVE_METHODS = frozenset({"save", "save_base", "_save_table", "_do_update"})
-_UNLOADED = object()
 
 
 @cache
-def _ordinary_fields(model: type[Model]) -> list[AnyField]:
+def _ordinary_fields(model: type[Model]) -> tuple[list[AnyField], list[str]]:
     ours = {field for b in bindings_of(model) for field in (b.field, b.data_field)}
-    fields = model._meta.concrete_fields
-    return [f for f in fields if f not in ours and not f.primary_key and not f.generated]
+    fields = [
+        f for f in model._meta.concrete_fields if not (f in ours or f.primary_key or f.generated)
+    ]
+    return fields, [field.attname for field in fields]
 
 
 @cache
@@ -28,32 +32,42 @@ def _stamped_fields(model: type[Model]) -> list[AnyField]:
     return [field for field in model._meta.concrete_fields if getattr(field, "auto_now", False)]
 
 
-def _comparable(value: Any) -> Any:
-    # A repr shows edits made in place, and tells 1 from True.
-    return repr(value) if isinstance(value, dict | list | set | bytearray) else value
-
-
 class FieldWatch:
     """Finds the fields that actions change."""
 
     def __init__(self, instance: Model) -> None:
         self.instance = instance
-        self.fields = _ordinary_fields(type(instance))
-        self.before = self._values()
+        self.fields, self.attnames = _ordinary_fields(type(instance))
+        self.restart()
 
-    def _values(self) -> list[Any]:
-        values = vars(self.instance)
-        return [_comparable(values.get(field.attname, _UNLOADED)) for field in self.fields]
+    def restart(self) -> None:
+        self.values = list(map(vars(self.instance).get, self.attnames))
+        self.reprs = _reprs(self.values)
 
     def changes(self) -> list[AnyField]:
-        """The fields changed since the last call."""
-        before, self.before = self.before, self._values()
-        pairs = zip(self.fields, before, self.before, strict=True)
-        return [field for field, old, new in pairs if old is not new and _differs(old, new)]
+        """The fields changed since the last call or restart."""
+        values, reprs = self.values, self.reprs
+        if not reprs and all(map(is_, values, map(vars(self.instance).get, self.attnames))):
+            return []
+        self.restart()
+        return [
+            field
+            for n, (field, old, new) in enumerate(
+                zip(self.fields, values, self.values, strict=True)
+            )
+            if (n in reprs and reprs[n] != self.reprs.get(n)) or _differs(old, new)
+        ]
+
+
+def _reprs(values: list[Any]) -> dict[int, str]:
+    """A repr shows edits made in place, and tells [1] from [True]."""
+    if IMMUTABLE.issuperset(map(type, values)):
+        return {}
+    return {n: repr(value) for n, value in enumerate(values) if type(value) not in IMMUTABLE}
 
 
 def _differs(old: Any, new: Any) -> bool:
-    return old != new or isinstance(old, bool) != isinstance(new, bool)
+    return old is not new and (old != new or isinstance(old, bool) != isinstance(new, bool))
 
 
 def _is_watched(model: type[Model]) -> bool:
@@ -69,56 +83,71 @@ def _is_watched(model: type[Model]) -> bool:
     )
 
 
-def _is_plain(binding: Binding, field: AnyField, value: Any) -> bool:
-    """Whether a placeholder in the state's own table can take the value."""
-    special = hasattr(field, "get_placeholder") or hasattr(field, "get_placeholder_sql")
-    return field.model is binding.model and not special and not hasattr(value, "resolve_expression")
+@cache
+def _plain_fields(model: type[Model]) -> frozenset[str]:
+    """The fields in a model's own table that a bare placeholder can write."""
+    return frozenset(
+        field.name
+        for field in model._meta.local_concrete_fields
+        if not hasattr(field, "get_placeholder") and not hasattr(field, "get_placeholder_sql")
+    )
 
 
 def save_step(
     binding: Binding, watch: FieldWatch, writes: Writes, value: str, data: Any, *, quiet: bool
-) -> set[str]:
+) -> list[str]:
     """Write the state and the fields that actions changed, and return those fields' attributes.
 
     A `quiet` step is no save at all, unless it changes something that the project can see.
     """
     instance = watch.instance
     model, attributes = type(instance), vars(instance)
-    if instance._state.fields_cache:
+    if vars(instance._state).get("fields_cache"):
         # Picks up the key of a related object that was saved after it was assigned.
         instance._prepare_related_fields_for_save("save")  # type: ignore[attr-defined]
     changed = watch.changes()
     quiet = quiet and not changed and attributes[binding.field.attname] == value
     attributes[binding.field.attname], attributes[binding.data_field.attname] = value, data
     attributes.pop(binding.loaded_key, None)
-    columns = {binding.field: value, binding.data_field: data}
+    columns = {binding.field.name: value, binding.data_field.name: data}
     key = binding.key_of(instance)
     if quiet:
         writes.change(binding.model, key, columns)
-        return set()
+        return []
 
-    fields = [*changed, *(field for field in _stamped_fields(model) if field not in changed)]
-    plain = all(_is_plain(binding, field, attributes[field.attname]) for field in fields)
+    fields = (
+        list(dict.fromkeys(changed + _stamped_fields(model))) if changed else _stamped_fields(model)
+    )
     computed = [f for f in changed if hasattr(attributes[f.attname], "resolve_expression")]
-    if plain and not _is_watched(model):
-        values = {field: field.pre_save(instance, False) for field in fields}
-        writes.change(binding.model, key, columns | values)
-    else:
-        writes.flush()
-        attributes[binding.writing_key] = "asked"
-        try:
-            instance.save(using=writes.db, update_fields=[f.name for f in (*columns, *fields)])
-        finally:
-            written = attributes.pop(binding.writing_key) == "written"
-        if not written:
+    if (watched := writes.watched.get(model)) is None:
+        watched = writes.watched[model] = _is_watched(model)
+    names = [field.name for field in fields]
+    if watched or computed or not _plain_fields(binding.model).issuperset(names):
+        if not _save(binding, instance, writes, [*columns, *names]):
             # The project's save() left the state out, and history must not outrun the row.
             writes.change(binding.model, key, columns)
+        fields = fields + watch.changes()
+    else:
+        for field in fields:
+            columns[field.name] = field.pre_save(instance, False)
+        writes.change(binding.model, key, columns)
     if changed:
         computed += [f for f in model._meta.concrete_fields if f.generated]
         computed += [field for field in changed if field.name in binding.followed]
     if computed:
         writes.flush()
         instance.refresh_from_db(using=writes.db, fields=[field.attname for field in computed])
-    if fields or not plain or _is_watched(model):
-        fields += watch.changes()
-    return {field.attname for field in (*fields, *computed)}
+    watch.restart()
+    return [field.attname for field in fields + computed]
+
+
+def _save(binding: Binding, instance: Model, writes: Writes, names: list[str]) -> bool:
+    """Call save() with the state columns unguarded, and say whether it wrote them."""
+    writes.flush()
+    attributes = vars(instance)
+    attributes[binding.writing_key] = "asked"
+    try:
+        instance.save(using=writes.db, update_fields=names)
+        return bool(attributes[binding.writing_key] == "written")
+    finally:
+        del attributes[binding.writing_key]

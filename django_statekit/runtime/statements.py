@@ -1,11 +1,11 @@
-"""The few statements that every step needs, built once.
+"""Reading and locking rows by key, with SQL that is built once.
 
 Building SQL costs the ORM more than the database takes to run it. Django's compiler still writes
 the SELECT, and fields still convert every value.
 """
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -92,70 +92,3 @@ def begins_immediately(connection: BaseDatabaseWrapper) -> bool:
     """Whether SQLite takes its write lock when a transaction starts."""
     mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
     return mode.upper() in ("IMMEDIATE", "EXCLUSIVE")
-
-
-@dataclass(slots=True)
-class Write:
-    """One kind of change to one table. For an update or delete, each row ends with its key."""
-
-    verb: Literal["insert", "update", "delete"]
-    model: type[Model]
-    fields: tuple[AnyField, ...]
-    rows: list[Sequence[Any]]
-
-
-def insert(instances: Sequence[Model]) -> Write:
-    model = type(instances[0])
-    fields = tuple(model._meta.concrete_fields)
-    rows: list[Sequence[Any]] = [[i.__dict__[f.attname] for f in fields] for i in instances]
-    return Write("insert", model, fields, rows)
-
-
-def update(model: type[Model], fields: Iterable[AnyField], rows: list[Sequence[Any]]) -> Write:
-    return Write("update", model, (*fields, model._meta.pk), rows)
-
-
-def delete(model: type[Model], keys: Iterable[Any]) -> Write:
-    return Write("delete", model, (model._meta.pk,), [(key,) for key in keys])
-
-
-@cache
-def _write_sql(db: str, verb: str, model: type[Model], fields: tuple[AnyField, ...]) -> str:
-    quote = connections[db].ops.quote_name
-    table = quote(model._meta.db_table)
-    columns = [quote(str(field.column)) for field in fields]
-    if verb == "insert":
-        slots = ", ".join(["%s"] * len(columns))
-        return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({slots})"
-    if verb == "update":
-        changes = ", ".join(f"{column} = %s" for column in columns[:-1])
-        return f"UPDATE {table} SET {changes} WHERE {columns[-1]} = %s"
-    return f"DELETE FROM {table} WHERE {columns[-1]} = %s"
-
-
-def execute(db: str, writes: Sequence[Write]) -> None:
-    """Run writes that do not depend on each other."""
-    connection = connections[db]
-    statements = [
-        (
-            _write_sql(db, write.verb, write.model, write.fields),
-            [
-                [f.get_db_prep_save(v, connection) for f, v in zip(write.fields, row, strict=True)]
-                for row in write.rows
-            ],
-        )
-        for write in writes
-    ]
-    with connection.cursor() as cursor:
-        if connection.vendor == "postgresql" and all(len(rows) == 1 for _, rows in statements):
-            # One round trip for them all.
-            *others, (last, _) = statements
-            parts = ", ".join(f"w{n} AS ({sql})" for n, (sql, _) in enumerate(others))
-            values = [value for _, rows in statements for value in rows[0]]
-            cursor.execute(f"WITH {parts} {last}" if others else last, values)
-            return
-        for sql, rows in statements:
-            if len(rows) == 1:
-                cursor.execute(sql, rows[0])
-            else:
-                cursor.executemany(sql, rows)

@@ -10,9 +10,8 @@ from django.db.models import Model
 
 from django_statekit.tables import Entry, Job
 
-from . import statements, waking
+from . import changes, waking
 from .logs import log_error
-from .statements import AnyField
 
 
 class Writes:
@@ -21,17 +20,18 @@ class Writes:
     def __init__(self, db: str) -> None:
         self.db = db
         self.flushing = False
+        self.watched: dict[type[Model], bool] = {}
         self.clear()
 
     def clear(self) -> None:
-        self._changes: dict[tuple[type[Model], Any], dict[AnyField, Any]] = {}
+        self._changes: dict[tuple[type[Model], Any], dict[str, Any]] = {}
         self._entries: list[Entry] = []
         self._jobs: dict[UUID, Job] = {}
         self._dropped: set[UUID] = set()
         self._wakes: set[waking.Wake] = set()
         self._callbacks: list[Callable[[], object]] = []
 
-    def change(self, model: type[Model], key: Any, values: dict[AnyField, Any]) -> None:
+    def change(self, model: type[Model], key: Any, values: dict[str, Any]) -> None:
         self._changes.setdefault((model, key), {}).update(values)
 
     def add_entry(self, entry: Entry) -> None:
@@ -44,9 +44,8 @@ class Writes:
     def change_job(self, job: Job, **values: Any) -> None:
         """Call with the job locked."""
         vars(job).update(values)
-        fields: dict[Any, Any] = {Job._meta.get_field(name): v for name, v in values.items()}
         if job.id not in self._jobs:
-            self.change(Job, job.id, fields)
+            self.change(Job, job.id, values)
         if "due_at" in values and job.status == Job.Status.PENDING:
             self.wake_for(job)
 
@@ -64,10 +63,19 @@ class Writes:
         self._callbacks.append(callback)
 
     def flush(self) -> None:
+        if not (
+            self._changes
+            or self._entries
+            or self._jobs
+            or self._dropped
+            or self._wakes
+            or self._callbacks
+        ):
+            return
         self.flushing = True
         try:
             if writes := list(self._statements()):
-                statements.execute(self.db, writes)
+                changes.execute(self.db, writes)
         finally:
             self.flushing = False
         callbacks, wakes = self._callbacks, self._wakes
@@ -77,18 +85,18 @@ class Writes:
             connections[self.db].on_commit(lambda: _run_all(callbacks))
         self.clear()
 
-    def _statements(self) -> Iterable[statements.Write]:
+    def _statements(self) -> Iterable[changes.Change]:
         alike: dict[Any, list[Sequence[Any]]] = defaultdict(list)
         for (model, key), values in self._changes.items():
             alike[model, tuple(values)].append((*values.values(), key))
-        for (model, fields), rows in alike.items():
-            yield statements.update(model, fields, rows)
+        for (model, names), rows in alike.items():
+            yield changes.update(model, names, rows)
         if self._dropped:
-            yield statements.delete(Job, self._dropped)
+            yield changes.delete(Job, self._dropped)
         if self._jobs:
-            yield statements.insert(list(self._jobs.values()))
+            yield changes.insert(list(self._jobs.values()))
         if self._entries:
-            yield statements.insert(self._entries)
+            yield changes.insert(self._entries)
 
 
 def _run_all(callbacks: Iterable[Callable[[], object]]) -> None:

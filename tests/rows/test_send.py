@@ -93,7 +93,7 @@ def test_a_permission_is_closed_by_default(packing):
     user = User.objects.create(username="ada")
     for actor in (None, user, "a webhook"):
         assert refusal(packing, "ship", {"tracking": "1Z"}, actor=actor).code == "not_permitted"
-    user.user_permissions.add(Permission.objects.get(codename="ship_order"))
+    user.user_permissions.add(Permission.objects.get_by_natural_key("ship_order", "app", "order"))
     assert packing.send("ship", {"tracking": "1Z"}, actor=User.objects.get()).version == 2
 
 
