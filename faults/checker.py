@@ -66,7 +66,7 @@ def histories(evidence):
     for name, row, history, chart in rows:
         version = _json(row["state_data"])["version"]
         if [entry["version"] for entry in history] != list(range(1, version + 1)):
-            yield f"{name} is at version {version}, but its {len(history)} entries are not 1 to that"
+            yield f"{name} is at version {version}, with gaps or repeats in {len(history)} entries"
         state = ""
         for entry in history:
             target, _ = MOVES.get((state, _kind(entry), *chart), (None, 0))

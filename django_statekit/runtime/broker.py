@@ -7,7 +7,6 @@ from datetime import timedelta
 from typing import Any
 
 from celery import current_app
-from celery.app.routes import Router
 from celery.utils.quorum_queues import detect_quorum_queues
 
 from django_statekit.conf import options
@@ -22,6 +21,13 @@ COOL_OFF = 10
 _TIMEOUT = 1
 _TIMEOUT_OPTIONS = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
 _HUNG_AFTER = timedelta(hours=1)
+
+
+def routing(queue: str = "") -> dict[str, str]:
+    """Celery's options for reaching a queue. With none named, the project's routes decide."""
+    name = queue or options().QUEUE
+    # Given the queue alone, Celery would still take these two from `task_routes`.
+    return {"queue": name, "exchange": "", "routing_key": name} if name else {}
 
 
 def _time_limit() -> float:
@@ -51,7 +57,7 @@ class Broker:
         try:
             if not reused:
                 self._connect(app)
-            self._send(args, queue or options().QUEUE, countdown)
+            self._send(args, queue, countdown)
         except Exception as error:
             answered = self.producer is not None and time.monotonic() - started < _TIMEOUT
             self._disconnect()
@@ -64,15 +70,13 @@ class Broker:
             else:
                 self.resting_until = time.monotonic() + COOL_OFF
                 logger.warning(
-                    "Could not reach the broker (%s). Jobs are stored, and the sweep will run them.",
+                    "Could not reach the broker (%s). Jobs are stored for the sweep to run.",
                     type(error).__name__,
                 )
             return False
         return True
 
-    def _send(self, args: tuple[object, ...], queue: str | None, countdown: float | None) -> None:
-        # A named queue bypasses `task_routes`, whose exchange and routing key would override it.
-        routing = {"queue": queue, "router": self.router} if queue else {}
+    def _send(self, args: tuple[object, ...], queue: str, countdown: float | None) -> None:
         self.app.send_task(
             RUN_TASK,
             args,
@@ -83,7 +87,7 @@ class Broker:
             add_to_parent=False,
             time_limit=self.time_limit,
             soft_time_limit=self.time_limit,
-            **routing,
+            **routing(queue),
         )
 
     def _connect(self, app: Any) -> None:
@@ -95,7 +99,6 @@ class Broker:
         connection = app.connection_for_write(connect_timeout=_TIMEOUT, transport_options=bounds)
         # Delays on quorum queues are cut down to whole seconds, which would make them early.
         self.whole_seconds = detect_quorum_queues(app, driver)[0]
-        self.router = Router(queues=app.amqp.queues, app=app)
         self.time_limit = _time_limit()
         self.app = app
         self.producer = app.amqp.Producer(connection.default_channel, auto_declare=False)

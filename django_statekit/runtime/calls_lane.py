@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
-from django.db import InterfaceError, OperationalError, connections, transaction
+from django.db import Error, transaction
 from django.db.models import Model
 from pydantic import ValidationError
 
@@ -22,6 +22,7 @@ from .batches import Batch
 from .binding import Binding, find_binding
 from .callables import Missing, Work, invocation_callable, listener_callable
 from .commit import complete
+from .databases import reset_if_broken
 from .firing import fire_overdue
 from .logs import error_text, log_error
 from .messages import Undeliverable, message_callable
@@ -70,10 +71,9 @@ def run_call(db: str, job_id: UUID) -> bool:
     outcome = run(claim.work.fn, claim.call, claim.work.middleware)
     try:
         job = _store(db, claim, outcome)
-    except (OperationalError, InterfaceError):
+    except Error:
         # The connection may have been lost during a long call. Its outcome is worth another try.
-        if not connections[db].in_atomic_block:
-            connections[db].close()
+        reset_if_broken(db)
         job = _store(db, claim, outcome)
     turns.release_next(db, claim.job)
     if job and job.due_at:

@@ -1,8 +1,9 @@
 """Which databases workers serve."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from django.db import DatabaseError, InterfaceError, connections, router
+from django.db import Error, connections, router
 
 from django_statekit.conf import options
 from django_statekit.tables import Job
@@ -42,15 +43,27 @@ def is_served(db: str) -> bool:
         return not cursor.fetchone()[0]
 
 
+def reset_if_broken(db: str) -> None:
+    """Drop a connection that has met an error, unless a transaction is still open on it."""
+    connection = connections[db]
+    if not connection.atomic_blocks and (connection.errors_occurred or connection.in_atomic_block):
+        # If the connection is lost just as one atomic() ends, the next fails halfway in. Django
+        # then believes for good that it is inside a transaction, and never reconnects.
+        connection.in_atomic_block = connection.closed_in_transaction = False
+        connection.needs_rollback = False
+        with suppress(Error):
+            connection.close()
+
+
 def on_every_database(work: Callable[[str], object]) -> bool:
     """One database that is down does not stop work on the others. Says whether all went well."""
     all_well = True
     for db in candidate_databases():
+        reset_if_broken(db)
         try:
             if is_served(db):
                 work(db)
-        except (DatabaseError, InterfaceError) as error:
+        except Error as error:
             all_well = False
             log_error(f'Could not work on the database "{db}"', error)
-            connections[db].close_if_unusable_or_obsolete()
     return all_well

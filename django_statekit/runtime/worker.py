@@ -14,6 +14,7 @@ from django_statekit.tables import Job
 from . import clock
 from .batches import CHUNK
 from .calls_lane import run_call
+from .databases import reset_if_broken
 from .steps_lane import Candidate, run_steps
 from .waking import SLOT, Wake, wake
 
@@ -100,6 +101,7 @@ def run_woken(db: str, lane: str, queue: str, due: float | None) -> None:
             shared = True
             wake_again(now, again=True)
 
+    reset_if_broken(db)
     now = clock.read(db)
     if due is not None and (early := due - now.timestamp()) > 0:
         if early > SLOT:

@@ -25,7 +25,7 @@ def charge(call):
         # Senders seldom hit this moment, so some customers cancel right here.
         with suppress(EventRefused):
             call.instance.send("cancel")
-    if call.attempt == 1 and order % 100 == 7:
+    if call.attempt == 1 and order % 25 == 7:
         outlive_lease(call)
     return call.key
 

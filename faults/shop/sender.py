@@ -1,4 +1,4 @@
-"""One sender's share of the plan. After a kill it repeats, with the same key, what had no answer."""
+"""One sender's share of the plan. After a kill it repeats what had no answer, with the same key."""
 
 import os
 import sys
