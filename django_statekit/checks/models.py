@@ -84,4 +84,4 @@ def _starts_rows(manager: Manager[Any]) -> bool:
     # A manager may refuse to work outside a request, as those of multi-tenant apps do.
     with suppress(Exception):
         return isinstance(manager.get_queryset(), StateQuerySet)
-    return issubclass(manager._queryset_class, StateQuerySet)  # type: ignore[attr-defined]
+    return issubclass(manager._queryset_class, StateQuerySet)

@@ -51,7 +51,7 @@ def _horizon(transport: str) -> Iterator[CheckMessage]:
         name, limit = "default consumer_timeout", _CONSUMER_TIMEOUT
     else:
         name = "visibility_timeout"
-        limit = given.get(name, _VISIBILITY_TIMEOUTS.get(transport))
+        limit = given.get(name, _VISIBILITY_TIMEOUTS.get(transport, 0))
     if limit and horizon >= float(limit):
         yield message(
             "W004",

@@ -60,7 +60,8 @@ def _jobs(count: int) -> str:
 def schedule_problems() -> Iterator[Problem]:
     """Beat restores the sweep's entry whenever it starts, but never switches it back on."""
     if apps.is_installed("django_celery_beat"):
-        sweeps = apps.get_model("django_celery_beat.PeriodicTask").objects.filter(task=SWEEP_TASK)
+        tasks: Any = apps.get_app_config("django_celery_beat").get_model("PeriodicTask")
+        sweeps = tasks.objects.filter(task=SWEEP_TASK)
         if set(sweeps.values_list("enabled", flat=True)) == {False}:
             yield Problem(
                 f'The sweep is not running: the periodic task "{SWEEP_TASK}" is disabled.',
@@ -128,7 +129,7 @@ class Examination:
             snapshot = storage.load(machine, value or "", data)
         except Stranded:
             # A state that no longer exists is counted by `stranded_rows`.
-            return machine.configurations.parse(value or "") and Ailment.UNREADABLE
+            return Ailment.UNREADABLE if machine.configurations.parse(value or "") else None
         if data.get("row") != str(key) or not value == data["value"] == snapshot.value:
             return Ailment.UNSTARTED
         fields = dict(zip(self.binding.followed, followed, strict=True))

@@ -40,9 +40,8 @@ def _change_job(writes: Writes, job: Job, now: datetime, **changes: Any) -> None
     """A parked job becomes runnable. The sweep finds it: a migration leaves the broker alone."""
     if job.status == Job.Status.PARKED:
         changes.update(status=Job.Status.PENDING, due_at=now, last_error="")
-    fields: dict[Any, Any] = {Job._meta.get_field(name): v for name, v in changes.items()}
-    if fields:
-        writes.change(Job, job.id, fields)
+    if changes:
+        writes.change(Job, job.id, changes)
 
 
 def _lock_jobs(db: str, ids: Sequence[Any]) -> tuple[list[Job], datetime]:
@@ -77,9 +76,9 @@ class Column:
         def move(writes: Writes, keys: Sequence[Any]) -> None:
             for row in self._lock_rows(keys):
                 value, data = getattr(row, self.field.attname), getattr(row, self.data.attname)
-                moved = {self.field: value and rename.value(value)}
+                moved = {self.field.name: value and rename.value(value)}
                 if data:
-                    moved[self.data] = rename.data(data)
+                    moved[self.data.name] = rename.data(data)
                 writes.change(self.model, row.pk, moved)
             if self.has_jobs:
                 self._move_jobs(writes, {str(self.pk.to_python(key)) for key in keys}, rename)
@@ -142,7 +141,7 @@ class Column:
         def move(writes: Writes, keys: Sequence[Any]) -> None:
             for row in self._lock_rows(keys):
                 data = getattr(row, self.data.attname) | {"model": _model_of(new)}
-                writes.change(self.model, row.pk, {self.data: data})
+                writes.change(self.model, row.pk, {self.data.name: data})
 
         for page in self._scan("model") if self.has_rows else ():
             _in_chunks(self.db, [key for key, _, model in page if model == _model_of(old)], move)

@@ -63,11 +63,9 @@ class Project:
         )
 
     def start(self, *args):
-        # Without this, a file that is rewritten within a second may be read from its cache.
-        for cached in self.folder.rglob("*.pyc"):
-            cached.unlink()
+        # -B, or a file that is rewritten within a second may be read from its cache.
         return subprocess.Popen(
-            [sys.executable, "-m", "django", *args],
+            [sys.executable, "-B", "-m", "django", *args],
             cwd=self.folder,
             env=os.environ
             | {"DJANGO_SETTINGS_MODULE": "project_settings", "PYTHONPATH": str(DOCS.parent)},
