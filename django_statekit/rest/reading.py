@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from django.core.exceptions import SuspiciousOperation
 from django.db.models import Q, QuerySet
 from django.http import QueryDict
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from rest_framework.exceptions import ParseError, UnsupportedMediaType
 from rest_framework.parsers import BaseParser
 from rest_framework.request import Request
@@ -29,7 +29,11 @@ KEY_LENGTH = 255
 STATES_IN_FILTER = 50
 VERSION_TAG = '(?:W/)?"?([0-9]{1,18})(?:-[0-9a-f]+)?"?'
 
-_Id = StrictInt | Annotated[str, Field(max_length=255, pattern=r"^[^\x00]+$")]
+_Id = Annotated[
+    str,
+    Field(max_length=255),
+    BeforeValidator(lambda id: str(id) if type(id) is int else id, int | str),
+]
 
 
 class BulkRequest(BaseModel):

@@ -137,7 +137,8 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         if rows:
             ids = {binding.key_of(row): given for given, row in rows.items()}
             db = write_database(next(iter(rows.values())))
-            chosen = all_rows(self.machine_model, db).filter(pk__in=[r.pk for r in rows.values()])
+            keys = [row.pk for row in rows.values()]
+            chosen = all_rows(self.get_queryset().model, db).filter(pk__in=keys)
             command = Command(
                 binding, event, asked.payload, request.user, key, asked.reason, external=True
             )
@@ -189,13 +190,13 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             raise access.not_permitted(machine, event, user, row)
 
     def _rows_open_to(
-        self, binding: Binding, event: str, ids: Sequence[int | str]
+        self, binding: Binding, event: str, ids: Sequence[str]
     ) -> tuple[dict[str, Model], dict[str, bodies.Problem]]:
         """Each goes through `get_object`, since a project may keep its access rules there."""
         rows: dict[str, Model] = {}
         refused: dict[str, bodies.Problem] = {}
         from_url = self.kwargs
-        for given in dict.fromkeys(map(str, ids)):
+        for given in dict.fromkeys(ids):
             self.kwargs = {**from_url, self.lookup_url_kwarg or self.lookup_field: given}
             try:
                 row = self._row()

@@ -203,12 +203,14 @@ def test_query_counts(api, order, count_queries):
     assert count_queries(lambda: api.post("/orders/1/events/checkout/")) <= 6
 
 
-def test_start_up_loads_no_views_and_the_mixin_needs_no_spectacular():
+def test_start_up_loads_little_of_drf_and_the_mixin_needs_no_spectacular():
     script = """
 import sys, django
 sys.modules["drf_spectacular"] = None
 django.setup()
-assert "rest_framework.views" not in sys.modules
+assert not {"rest_framework.views", "rest_framework.serializers"} & sys.modules.keys()
 from django_statekit.rest import MachineField, StateMachineViewSetMixin
+from tests.rest.urls import OrderSerializer
+assert "state_data" not in OrderSerializer().fields
 """
     subprocess.run([sys.executable, "-c", script], check=True)

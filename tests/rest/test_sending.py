@@ -223,7 +223,7 @@ def test_bulk_reports_each_row(api, db):
     Order.objects.create(pk=1)
     Order.objects.create(pk=2, items=0)
     hidden = Order.objects.create(pk=3, note="hidden")
-    ids = [1, "1", 2, 3, 4, "x", 10**30]
+    ids = [1, "1", 2, 3, 4, "x", "\0", 10**30]
     body = api.post("/orders/events/checkout/", {"ids": ids, "reason": "sale"}).json()
     codes = {key: refusal["code"] for key, refusal in body["refused"].items()}
     assert body["applied"] == 1
