@@ -45,7 +45,10 @@ def pytest_addoption(parser):
 
 
 def fail_if_skipped(config, report):
-    if report.skipped and config.getoption("--no-skips"):
+    if not report.skipped:
+        return report
+    needs_newer_django = "new in Django" in str(report.longrepr)
+    if config.getoption("--no-skips") and not needs_newer_django:
         report.outcome, report.longrepr = "failed", f"Skipped under --no-skips: {report.longrepr}"
     return report
 
