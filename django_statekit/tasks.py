@@ -8,7 +8,7 @@ from celery.signals import beat_init
 
 from .conf import options
 from .runtime import waking, worker
-from .runtime.broker import RUN_TASK, SWEEP_TASK
+from .runtime.broker import RUN_TASK, SWEEP_TASK, routing
 from .runtime.databases import on_every_database
 
 
@@ -48,8 +48,6 @@ def schedule_sweep(app: Celery) -> None:
     interval = int(options().SWEEP_INTERVAL)
     # Sweeps must not pile up in an outage. django-celery-beat reads only the second name.
     expiry = max(60, 6 * interval)
-    publishing: dict[str, Any] = {"expires": expiry, "expire_seconds": expiry}
-    if options().QUEUE:
-        publishing["queue"] = options().QUEUE
+    publishing = {"expires": expiry, "expire_seconds": expiry, **routing()}
     entry = {"task": SWEEP_TASK, "schedule": interval, "options": publishing}
     app.conf.beat_schedule.setdefault(SWEEP_TASK, entry)

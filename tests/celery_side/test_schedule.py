@@ -6,7 +6,7 @@ from tests.processes.cluster import celery_app
 
 
 def test_an_app_gets_the_sweep_beside_its_own_entries(settings):
-    settings.STATEKIT = {"SWEEP_INTERVAL": 30, "QUEUE": "machines"}
+    settings.STATEKIT = {"SWEEP_INTERVAL": 30}
     with celery_app(beat_schedule={"mine": {"task": "mine", "schedule": 1}}) as app:
         app.finalize()
 
@@ -14,7 +14,7 @@ def test_an_app_gets_the_sweep_beside_its_own_entries(settings):
         assert app.conf.beat_schedule["statekit.sweep"] == {
             "task": "statekit.sweep",
             "schedule": 30,
-            "options": {"expires": 180, "expire_seconds": 180, "queue": "machines"},
+            "options": {"expires": 180, "expire_seconds": 180},
         }
         assert {"statekit.run", "statekit.sweep"} <= app.tasks.keys()
 

@@ -15,7 +15,10 @@ pytestmark = committed
 
 @pytest.fixture(scope="module")
 def cluster(django_db_setup, tmp_path_factory):
-    with Cluster("filesystem", tmp_path_factory.mktemp("beat")) as cluster:
+    folder, own = tmp_path_factory.mktemp("beat"), {"QUEUE": QUEUE}
+    with Cluster(
+        "filesystem", folder, statekit=own, task_default_queue=f"{QUEUE}-unserved"
+    ) as cluster:
         cluster.start_workers(a=QUEUE)
         yield cluster
 
