@@ -63,7 +63,8 @@ class ValueField(models.JSONField):
         return name, path, args, kwargs
 
     def get_prep_value(self, value: Any) -> Any:
-        return encode(value, "The value", sys.maxsize)
+        # An entry's outputs hold each payload two lists down.
+        return encode(value, "The value", sys.maxsize, depth=-2)
 
     def value_from_object(self, obj: models.Model) -> Any:
         return self.get_prep_value(super().value_from_object(obj))

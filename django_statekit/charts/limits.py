@@ -3,7 +3,7 @@
 CHART_DEPTH = 64
 CHART_STATES = 50_000
 NAME_LENGTH = 200
-VALUE_DEPTH = 64
+VALUE_DEPTH = 24  # MariaDB refuses JSON that is 32 deep, and the tables add a few levels
 PAYLOAD_SIZE = 256 * 1024
 CONTEXT_SIZE = 1024 * 1024
 STEPS_PER_EVENT = 1000

@@ -43,9 +43,11 @@ _TAGGED: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
 _READERS = {tag: read for tag, _, _, read in _TAGGED}
 
 
-def encode(value: Any, what: str, limit: int, other: Callable[[Any], Any] | None = None) -> Any:
+def encode(
+    value: Any, what: str, limit: int, other: Callable[[Any], Any] | None = None, depth: int = 0
+) -> Any:
     """The stored form of `value`. `other` converts types that have no form of their own."""
-    return None if value is None else _Encoder(what, limit, other).encode(value, 0)
+    return None if value is None else _Encoder(what, limit, other).encode(value, depth)
 
 
 def decode(stored: Any) -> Any:
@@ -118,11 +120,11 @@ class _Encoder:
 
     def _composite(self, value: Any, depth: int) -> Any:
         if isinstance(value, Mapping):
-            pairs = [[self._key(key, depth), self.encode(value[key], depth)] for key in value]
-            plain = all(type(key) is str for key, _ in pairs)
-            if plain and not (len(pairs) == 1 and pairs[0][0].startswith("$")):
-                return dict(pairs)
-            return {"$dict": pairs}
+            keys = [self._key(key, depth) for key in value]
+            plain = all(type(key) is str for key in keys)
+            if plain and not (len(keys) == 1 and keys[0].startswith("$")):
+                return {k: self.encode(v, depth) for k, v in zip(keys, value.values(), strict=True)}
+            return {"$dict": self.encode(list(value.items()), depth)}
         if isinstance(value, list | tuple):
             return [self.encode(item, depth) for item in value]
         if isinstance(value, Enum):

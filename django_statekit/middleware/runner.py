@@ -77,13 +77,23 @@ def _invoke(fn: Callable[[Call], Any], call: Call) -> Any:
         value = fn(call)
         if inspect.isawaitable(value):
             value = _finish(value, call)
-    except TimeoutError:
-        # How a sync function that watches its deadline reports being cut off.
-        call._notes.may_have_happened |= call.clock() >= call.deadline
+    except Exception as error:
+        call._notes.may_have_happened |= _timed_out(error)
         raise
     # If a middleware raises from here on, the effect still needs its compensation.
     call._notes.may_have_happened = True
     return value
+
+
+def _timed_out(error: BaseException | None) -> bool:
+    """Whoever stops waiting cannot know what the other side did. HTTP clients wrap the timeout."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, TimeoutError):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _finish(awaitable: Awaitable[Any], call: Call) -> Any:

@@ -27,7 +27,7 @@ def nested(depth):
 
 def test_depth():
     assert after(nested(limits.CHART_DEPTH), "go").value.count("s") == limits.CHART_DEPTH
-    with pytest.raises(ChartError, match="limit of 64"):
+    with pytest.raises(ChartError, match="limit of 24"):
         nested(limits.CHART_DEPTH + 1)
 
 
@@ -52,7 +52,7 @@ def test_size_and_depth_of_a_payload():
     circular.append(circular)
     for _ in range(50):
         doubling = [doubling, doubling]
-    cases = [("x" * limits.PAYLOAD_SIZE, "256 KiB"), (circular, "of 64"), (doubling, "256 KiB")]
+    cases = [("x" * limits.PAYLOAD_SIZE, "256 KiB"), (circular, "of 24"), (doubling, "256 KiB")]
     for payload, words in cases:
         with pytest.raises(EventRefused, match=words):
             machine.transition(after(machine), "go", payload)

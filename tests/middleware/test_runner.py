@@ -120,7 +120,7 @@ def test_a_late_sync_function_has_still_succeeded():
 
 @pytest.mark.parametrize(
     ("seconds", "error", "uncertain"),
-    [(5, TimeoutError(), True), (4, TimeoutError(), False), (5, KeyError(), False)],
+    [(5, TimeoutError(), True), (4, TimeoutError(), True), (5, KeyError(), False)],
 )
 def test_a_sync_function_reports_a_cut_off_with_timeout_error(seconds, error, uncertain):
     def fn(call):

@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 from pydantic import SecretStr
 
-from django_statekit import Event, Invoke, Machine, State, To
+from django_statekit import Event, EventRefused, Invoke, Machine, State, To
 from django_statekit.middleware import Route, ThrottleErrors, Unique
 from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_job
 from django_statekit.retry import Exponential, Retry
@@ -274,3 +274,32 @@ def test_project_middleware_is_outermost(charging, clock, settings):
     charging(lambda call: order.append("call"), middleware=[layer("own")])
     clock.advance(0)
     assert order == ["project", "own", "call"]
+
+
+def test_a_request_that_timed_out_may_have_charged(charging, clock, refunds):
+    def charge(call):
+        raise ConnectionError from TimeoutError()
+
+    row = charging(charge)
+    clock.advance(0)
+    row.send("cancel")
+    clock.advance(DAY)
+    assert [call.result for call in refunds] == [None]
+
+
+@pytest.mark.parametrize(("key", "levels"), [("k", 24), ("$k", 8), (1, 8)])
+def test_every_database_stores_the_deepest_value_allowed(mount, clock, key, levels):
+    def spread(step):
+        step.emit("echo", step.payload)
+
+    deep = "bottom"
+    for _ in range(levels):
+        deep = {key: deep}
+    invoke = Invoke(lambda call: call.payload, on_done=To("a", do=spread))
+    mount(Machine("m", initial="a", states={"a": State(on={"go": "b"}), "b": State(invoke=invoke)}))
+    row = Thing.objects.create()
+    with pytest.raises(EventRefused, match="deeper than the limit of 24"):
+        row.send("go", {key: deep})
+    row.send("go", deep)
+    clock.advance(0)
+    assert row.state_machine.history().last().outputs == [["echo", deep]]
