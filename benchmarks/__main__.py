@@ -1,0 +1,69 @@
+"""Runs statekit and its peers side by side: `python -m benchmarks [name ...]`."""
+
+import argparse
+import os
+import runpy
+import subprocess
+import sys
+
+import django
+from django.utils.module_loading import import_string
+
+# Each runs in a process and a database of its own.
+BENCHMARKS = {
+    "send": ("sends.one_send", "postgresql"),
+    "send-variants": ("sends.send_variants", "postgresql"),
+    "send-mariadb": ("sends.one_send", "mariadb"),
+    "send-sqlite": ("sends.one_send", "sqlite"),
+    "processes": ("sends.many_processes", "postgresql"),
+    "bulk": ("sends.bulk", "postgresql"),
+    "timers": ("workers.timers", "postgresql"),
+    "lateness": ("workers.lateness", "postgresql"),
+    "invocations": ("workers.invocations", "postgresql"),
+    "loading": ("sends.loading", "postgresql"),
+    "scale": ("scale.growth", "postgresql"),
+    "memory": None,
+}
+
+
+def run(name):
+    if BENCHMARKS[name] is None:
+        runpy.run_module("benchmarks.in_memory", run_name="__main__")
+        return
+    function, os.environ["BENCH_DATABASE"] = BENCHMARKS[name]
+    os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
+    from django.conf import settings
+    from django.db import connection
+    from redis import Redis
+
+    import_string("benchmarks.app.fsm.app")
+    django.setup()
+    original = connection.settings_dict["NAME"]
+    connection.creation.create_test_db(verbosity=0, autoclobber=True)
+    try:
+        import_string(f"benchmarks.{function}")()
+    finally:
+        if connection.vendor == "postgresql":
+            with connection.cursor() as cursor:  # Threads that DBOS has left hold connections.
+                cursor.execute(
+                    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                    "WHERE datname = current_database() AND pid <> pg_backend_pid() "
+                    "AND backend_type = 'client backend'"
+                )
+        connection.creation.destroy_test_db(original, verbosity=0)
+        redis = Redis.from_url(settings.CELERY_BROKER_URL)
+        for key in redis.scan_iter(f"{settings.RUN}:*"):
+            redis.delete(key)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"no benchmark is named {', '.join(unknown)}")
+    if len(names) == 1:
+        run(names[0])
+    else:
+        codes = [subprocess.call([sys.executable, "-m", "benchmarks", name]) for name in names]
+        sys.exit(max(codes))

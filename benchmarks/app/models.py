@@ -1,0 +1,111 @@
+"""The same order in each library: "flip" moves it between a and b."""
+
+from datetime import timedelta
+
+from django.db import models
+from django_fsm import FSMField, transition
+from xstate_statemachine.contrib.django import StatechartField, StatechartModelMixin
+
+from django_statekit import Invoke, Machine, State
+from django_statekit.models import StateField, StateMachineMixin
+
+
+def deadline(step):
+    return step.instance.due_at
+
+
+def no_op(call):
+    return None
+
+
+machine = Machine(
+    "order",
+    initial="a",
+    states={
+        "a": State(on={"flip": "b", "arm": "armed", "wait": "waiting", "work": "working"}),
+        "b": State(on={"flip": "a"}),
+        "armed": State(after={timedelta(seconds=30): "expired"}),
+        "waiting": State(after={deadline: "expired"}, on={"poke": "waiting"}),
+        "working": State(invoke=Invoke(no_op, on_done="done")),
+        "expired": State(),
+        "done": State(),
+    },
+)
+
+
+class Columns(models.Model):
+    customer = models.CharField(max_length=100, default="Ada Lovelace")
+    total = models.DecimalField(max_digits=10, decimal_places=2, default=42)
+    due_at = models.DateTimeField(null=True)
+    updated_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        abstract = True
+
+
+class Order(StateMachineMixin, Columns):
+    state = StateField(machine)
+
+
+class PlainOrder(Columns):
+    """`Order`'s table with no machine."""
+
+    state = models.CharField(max_length=255)
+    state_data = models.JSONField(null=True)
+
+    class Meta:
+        managed = False
+        db_table = Order._meta.db_table
+
+    def __str__(self):
+        return self.state
+
+
+class FsmOrder(Columns):
+    state = FSMField(default="a", db_index=True)
+
+    def __str__(self):
+        return self.state
+
+    @transition(state, "a", "b")
+    def to_b(self):
+        pass
+
+    @transition(state, "b", "a")
+    def to_a(self):
+        pass
+
+    @transition(state, "a", "waiting")
+    def wait(self):
+        pass
+
+    @transition(state, "waiting", "expired")
+    def expire(self):
+        pass
+
+    @transition(state, "a", "working")
+    def work(self):
+        pass
+
+    @transition(state, "working", "done")
+    def finish(self):
+        pass
+
+    def flip(self):
+        self.to_b() if self.state == "a" else self.to_a()
+
+
+class FsmKey(models.Model):
+    key = models.CharField(max_length=64, primary_key=True)
+
+    def __str__(self):
+        return self.key
+
+
+class XStateOrder(StatechartModelMixin, Columns):
+    statechart_machine = {
+        "id": "order",
+        "initial": "a",
+        "states": {"a": {"on": {"flip": "b"}}, "b": {"on": {"flip": "a"}}},
+    }
+    statechart = StatechartField()

@@ -1,0 +1,29 @@
+from django.contrib import admin
+from django.urls import path
+from rest_framework import routers, serializers, viewsets
+
+from django_statekit.admin import StateMachineAdminMixin
+from django_statekit.rest import StateMachineViewSetMixin
+
+from .models import Order
+
+
+@admin.register(Order)
+class OrderAdmin(StateMachineAdminMixin, admin.ModelAdmin):
+    pass
+
+
+class OrderSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Order
+        fields = ["id", "customer", "state"]
+
+
+class OrderViewSet(StateMachineViewSetMixin, viewsets.ReadOnlyModelViewSet):
+    queryset = Order.objects.all()
+    serializer_class = OrderSerializer
+
+
+router = routers.SimpleRouter()
+router.register("orders", OrderViewSet)
+urlpatterns = [path("admin/", admin.site.urls), *router.urls]

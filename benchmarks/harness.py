@@ -1,0 +1,59 @@
+"""Taking turns, timing and printing."""
+
+import os
+import time
+from statistics import median
+
+from django.apps import apps
+from django.core.management.color import no_style
+from django.db import connection
+
+SCALE = float(os.environ.get("BENCH_SCALE", 1))
+
+
+def scaled(count):
+    return max(int(count * SCALE), 10)
+
+
+def timed(work, *args):
+    started = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - started
+
+
+def interleave(samplers, rounds):
+    """The median of each sampler, with all taking turns in every round."""
+    samples = {name: [] for name in samplers}
+    for turn in range(rounds):
+        for name in list(samplers)[:: 1 if turn % 2 else -1]:
+            samples[name].append(samplers[name]())
+    return {name: median(found) for name, found in samples.items()}
+
+
+def report(work, ours, peer_name, peer, target=None, unit="ms"):
+    """Both figures are times, so the ratio is how many times faster statekit is."""
+    ratio = peer / ours
+    verdict = (
+        "" if target is None else f"target {target}x, {'met' if ratio >= target else 'MISSED'}"
+    )
+    line = f"{work:48} {ours:9.3f} {unit}  {peer_name:>20} {peer:9.3f} {unit} {ratio:6.2f}x"
+    print(line, verdict, flush=True)
+
+
+def require(condition, problem):
+    """Work that was not done would look very fast."""
+    if not condition:
+        raise RuntimeError(problem)
+
+
+def empty_tables():
+    models = [model for model in apps.get_models() if model._meta.managed]
+    kept = ("auth", "contenttypes", "sessions", "admin")
+    tables = [model._meta.db_table for model in models if model._meta.app_label not in kept]
+    connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), tables))
+
+
+def analyze():
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("VACUUM ANALYZE")

@@ -1,0 +1,94 @@
+"""How each way in slows down as the tables grow. The two sizes run in turn, in one database."""
+
+import random
+from datetime import timedelta
+from io import StringIO
+from statistics import median
+
+from django.contrib.auth.models import User
+from django.core.management import call_command
+from django.db import connection
+from django.test import Client
+from django.utils import timezone
+
+from django_statekit import tasks
+from django_statekit.models import Entry, Job
+
+from .app.models import Order
+from .harness import analyze, empty_tables, require, scaled, timed
+
+
+def clone(model, template, count, **expressions):
+    """Copy a row in SQL, which takes seconds where the ORM would take minutes."""
+    columns = [field.column for field in model._meta.concrete_fields]
+    values = ", ".join(expressions.get(column, f'"{column}"') for column in columns)
+    table = model._meta.db_table
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {table} ({', '.join(columns)}) SELECT {values} "
+            f"FROM {table}, generate_series(2, %s) AS n WHERE id = %s",
+            [count, template.pk],
+        )
+
+
+def fill(rows):
+    """Each row waits on a timer, and has a job and an entry."""
+    empty_tables()
+    first = Order.objects.create(pk=1, state="waiting", due_at=timezone.now() + timedelta(days=30))
+    job_id = "lpad(to_hex(n), 32, '0')"
+    [timer] = first.state_data["jobs"]
+    data = f"jsonb_build_object('row', n::text, 'jobs', jsonb_build_object('{timer}', {job_id}))"
+    clone(Order, first, rows, id="n", state_data=f"state_data || {data}")
+    of_row = {"id": f"{job_id}::uuid", "object_id": "n::text"}
+    clone(Job, Job.objects.get(), rows, **of_row, due_at="due_at + n * interval '1 second'")
+    clone(Entry, Entry.objects.get(), rows, **of_row)
+    analyze()
+
+
+def measure(rows, client):
+    fill(rows)
+    seeded = random.Random(1)
+
+    def some_key():
+        return seeded.randint(1, rows)
+
+    def fetch(method, path):
+        def request(key):
+            response = method(path.format(key))
+            require(response.status_code == 200, f"{path} gave {response.status_code}.")
+
+        return request
+
+    def command(*arguments):
+        return lambda key: call_command("statekit", *arguments, stdout=StringIO())
+
+    ways = {
+        "send": (300, lambda key: Order.objects.get(pk=key).send("poke")),
+        "sweep": (100, lambda key: tasks.sweep()),
+        "REST history page": (100, fetch(client.get, "/orders/{}/history/")),
+        "admin list": (15, fetch(client.get, "/admin/app/order/")),
+        "REST state": (100, fetch(client.get, "/orders/{}/state/")),
+        "REST event": (100, fetch(client.post, "/orders/{}/events/poke/")),
+        "admin row page": (30, fetch(client.get, "/admin/app/order/{}/change/")),
+        "admin jobs": (15, fetch(client.get, "/admin/django_statekit/job/")),
+        "statekit run": (30, command("run")),
+        "statekit doctor --jobs-only": (15, command("doctor", "--jobs-only")),
+    }
+    return {
+        name: median(timed(work, some_key()) for _ in range(times)) * 1000
+        for name, (times, work) in ways.items()
+    }
+
+
+def growth():
+    client = Client()
+    client.force_login(User.objects.create_superuser("ada"))
+    small, large = 10_000, scaled(1_000_000)
+    before, after = measure(small, client), measure(large, client)
+    for name in before:
+        ratio = after[name] / before[name]
+        print(
+            f"{name:30} {before[name]:8.2f} ms at {small:,} rows {after[name]:8.2f} ms at {large:,} "
+            f"{ratio:6.2f}x target within 1.5x, {'met' if ratio <= 1.5 else 'MISSED'}",
+            flush=True,
+        )
