@@ -57,15 +57,9 @@ class PlainOrder(Columns):
         managed = False
         db_table = Order._meta.db_table
 
-    def __str__(self):
-        return self.state
-
 
 class FsmOrder(Columns):
     state = FSMField(default="a", db_index=True)
-
-    def __str__(self):
-        return self.state
 
     @transition(state, "a", "b")
     def to_b(self):
@@ -97,9 +91,6 @@ class FsmOrder(Columns):
 
 class FsmKey(models.Model):
     key = models.CharField(max_length=64, primary_key=True)
-
-    def __str__(self):
-        return self.key
 
 
 class XStateOrder(StatechartModelMixin, Columns):

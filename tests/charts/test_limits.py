@@ -27,7 +27,7 @@ def nested(depth):
 
 def test_depth():
     assert after(nested(limits.CHART_DEPTH), "go").value.count("s") == limits.CHART_DEPTH
-    with pytest.raises(ChartError, match="limit of 24"):
+    with pytest.raises(ChartError, match="limit of 64"):
         nested(limits.CHART_DEPTH + 1)
 
 
@@ -50,7 +50,7 @@ def test_size_and_depth_of_a_payload():
     machine.transition(after(machine), "go", "x" * (limits.PAYLOAD_SIZE - 2))
     circular, doubling = [], []
     circular.append(circular)
-    for _ in range(50):
+    for _ in range(23):
         doubling = [doubling, doubling]
     cases = [("x" * limits.PAYLOAD_SIZE, "256 KiB"), (circular, "of 24"), (doubling, "256 KiB")]
     for payload, words in cases:
