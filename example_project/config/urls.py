@@ -1,0 +1,21 @@
+from django.contrib import admin
+from django.urls import include, path
+from drf_spectacular.views import SpectacularAPIView
+from rest_framework.routers import DefaultRouter
+
+from shop.api import OrderViewSet, ShipmentViewSet
+from shop.webhooks import bank_webhook
+
+from .views import home
+
+router = DefaultRouter()
+router.register("orders", OrderViewSet)
+router.register("shipments", ShipmentViewSet)
+
+urlpatterns = [
+    path("", home),
+    path("admin/", admin.site.urls),
+    path("api/", include(router.urls)),
+    path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
+    path("webhooks/bank/", bank_webhook, name="bank-webhook"),
+]

@@ -1,0 +1,153 @@
+"""An order and its shipments. Each tells the other with `send_to`, so no step holds two locks."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from django.conf import settings
+from pydantic import BaseModel, Field
+
+from django_statekit import Call, Event, Final, History, Invoke, Machine, Refuse, State, Step, To
+from django_statekit.middleware import Logging
+from django_statekit.retry import Exponential, Retry
+
+from . import gateway
+
+
+@dataclass
+class OrderContext:
+    amount: Decimal = Decimal(0)
+    charge_id: int | None = None
+    undelivered: list[int] = field(default_factory=list)
+
+
+class Parcel(BaseModel):
+    contents: str = Field(min_length=1, max_length=100)
+
+
+class Dispatch(BaseModel):
+    tracking: str = Field(min_length=1, max_length=40)
+
+
+class Transfer(BaseModel):
+    amount: Decimal
+
+
+def has_items(step: Step) -> bool | Refuse:
+    return step.instance.items > 0 or Refuse("the cart is empty")
+
+
+def fix_amount(step: Step) -> None:
+    step.context.amount = step.instance.total
+
+
+def covers_amount(step: Step) -> bool | Refuse:
+    return step.payload.amount >= step.context.amount or Refuse("the transfer is too small")
+
+
+def charge_card(call: Call) -> int:
+    return gateway.charge(call.key, call.context.amount)
+
+
+def refund(call: Call) -> None:
+    gateway.refund(call.key)
+
+
+def record_payment(step: Step) -> None:
+    step.context.charge_id = step.payload
+
+
+def add_shipment(step: Step) -> None:
+    shipment = step.instance.shipments.create(contents=step.payload.contents)
+    step.context.undelivered.append(shipment.pk)
+
+
+def dispatch(step: Step) -> None:
+    step.instance.tracking = step.payload.tracking
+    for shipment in step.instance.shipments.all():
+        step.send_to(shipment, "dispatch")
+
+
+def tick_off(step: Step) -> None:
+    step.context.undelivered.remove(step.payload)
+
+
+def none_in_transit(step: Step) -> bool | Refuse:
+    return not step.context.undelivered or Refuse("shipments are still on their way")
+
+
+def all_arrived(step: Step) -> bool:
+    return not step.context.undelivered and step.instance.shipments.exists()
+
+
+order_machine = Machine(
+    "order",
+    initial="cart",
+    context=OrderContext,
+    events={
+        "pack": Event(payload=Parcel, label="Pack a shipment"),
+        "ship": Event(payload=Dispatch, permission="shop.ship_order"),
+        "bank_confirmed": Event(payload=Transfer, public=False),
+        "shipment_delivered": Event(payload=int, public=False),
+    },
+    # At the root, so that a shipment that arrives while the order is on hold counts too.
+    on={"shipment_delivered": To(do=tick_off)},
+    states={
+        "cart": State(on={"checkout": To("awaiting_payment", guard=has_items, do=fix_amount)}),
+        "awaiting_payment": State(
+            on={
+                "pay": "charging",
+                "bank_confirmed": To("fulfilment", guard=covers_amount),
+                "cancel": "cancelled",
+            },
+            after={settings.PAYMENT_WINDOW: "expired"},
+        ),
+        "charging": State(
+            on={"cancel": "cancelled"},
+            invoke=Invoke(
+                charge_card,
+                retry=Retry(attempts=5, backoff=Exponential(1, cap=60)),
+                timeout=30,
+                on_done=To("fulfilment", do=record_payment),
+                on_error="awaiting_payment",
+                compensate=refund,
+                middleware=[Logging()],
+            ),
+        ),
+        "fulfilment": State(
+            initial="packing",
+            on={"hold": "on_hold"},
+            on_done="completed",
+            states={
+                "packing": State(
+                    on={"pack": To(do=add_shipment), "ship": To("shipped", do=dispatch)}
+                ),
+                "shipped": State(
+                    on={"deliver": To("delivered", guard=none_in_transit)},
+                    always=To("delivered", guard=all_arrived),
+                ),
+                "delivered": Final(),
+                "resume": History(),
+            },
+        ),
+        "on_hold": State(on={"release": "fulfilment.resume"}),
+        "completed": Final(),
+        "expired": Final(),
+        "cancelled": Final(),
+    },
+)
+
+
+def tell_order(step: Step) -> None:
+    step.send_to(step.instance.order, "shipment_delivered", step.instance.pk)
+
+
+shipment_machine = Machine(
+    "shipment",
+    initial="packed",
+    events={"dispatch": Event(public=False)},
+    states={
+        "packed": State(on={"dispatch": "in_transit"}),
+        "in_transit": State(on={"deliver": To("delivered", do=tell_order)}),
+        "delivered": Final(),
+    },
+)

@@ -1,0 +1,40 @@
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management.base import BaseCommand
+from django.db import transaction
+
+from django_statekit import SYSTEM
+from microwave.models import Microwave
+from shop.models import Checkout, Order, Product
+from tasks.models import Task
+
+
+class Command(BaseCommand):
+    help = "Makes the demo's login, and adds a fresh set of rows to try."
+
+    @transaction.atomic
+    def handle(self, **options: Any) -> None:
+        if not User.objects.filter(username="demo").exists():
+            User.objects.create_superuser("demo", password="demo")
+
+        packing = Order.objects.create(customer="Has paid", items=2)
+        packing.send("checkout", actor=SYSTEM)
+        packing.send("bank_confirmed", {"amount": packing.total}, actor="bank")
+        for contents in ["Teapot", "Cups"]:
+            packing.send("pack", {"contents": contents}, actor=SYSTEM)
+        Order.objects.create(customer="Never pays").send("checkout", actor=SYSTEM)
+        Order.objects.create(customer="Has an empty cart", items=0)
+        Order.objects.create(customer="Is over the card's limit", items=100)
+        Order.objects.create(customer="Is ready to pay", items=3)
+        Order.objects.create(customer="Is ready to pay")
+
+        teapot, _ = Product.objects.update_or_create(
+            name="Teapot", defaults={"price": 20, "in_stock": 5}
+        )
+        Checkout.objects.create(product=teapot)
+        Checkout.objects.create(product=teapot, quantity=6)
+        Checkout.objects.create(product=teapot, country="Atlantis")
+
+        Task.objects.get_or_create(id="nightly-backup")
+        Microwave.objects.get_or_create(name="Kitchen")
