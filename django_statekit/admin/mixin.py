@@ -150,12 +150,10 @@ class StateMachineAdminMixin(_ModelAdmin):
         if row is not None and not context.get("is_popup") and not context.get("to_field"):
             submission = submission_of(request)
             opened = submission.button if submission else None
-            pages.extend(
-                response,
-                "change_form",
-                statekit_panels=[Panel(self, request, b, row, opened) for b in self._bindings],
-                statekit_unsaved=edited_parts(context) if submission else [],
-            )
+            edits = edited_parts(context)
+            panels = [Panel(self, request, b, row, opened, bool(edits)) for b in self._bindings]
+            unsaved = edits if submission or any(panel.is_behind for panel in panels) else []
+            pages.extend(response, "change_form", statekit_panels=panels, statekit_unsaved=unsaved)
         return response
 
 

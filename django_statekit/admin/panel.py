@@ -65,6 +65,12 @@ def version_name(binding: Binding) -> str:
     return f"{binding.name}:version"
 
 
+def is_stale(request: HttpRequest, handle: Handle) -> bool:
+    """Whether the machine has taken a step since the posted page was made. Starting is none."""
+    seen = request.POST.get(version_name(handle.binding))
+    return seen != str(handle.version) and (seen, handle.version) != ("0", 1)
+
+
 class Panel:
     """`opened` is the button whose form is shown again, with what was typed in it."""
 
@@ -75,6 +81,7 @@ class Panel:
         binding: Binding,
         row: Model,
         opened: Button | None,
+        has_edits: bool,
     ) -> None:
         self.admin, self.request, self.binding, self.opened = admin, request, binding, opened
         self.handle = handle = Handle(binding, row)
@@ -82,6 +89,9 @@ class Panel:
         self.title = binding.field.verbose_name
         self.badge = states.badge(binding.machine, handle.value)
         self.version_name = version_name(binding)
+        # Old values in the form may undo what a step has written since, so no event saves them.
+        self.is_behind = has_edits and is_stale(request, handle)
+        self.version = "" if self.is_behind else str(handle.version)
         self.configuration = binding.machine.configurations.parse(handle.value)
         self.problem = ""
         try:

@@ -29,7 +29,7 @@ from django_statekit.runtime.sending import under_lock
 from . import wording
 from .forms import EventForm
 from .pages import click_key
-from .panel import Button, buttons_of, version_name
+from .panel import Button, buttons_of, is_stale
 
 PRESSED = "_statekit"
 _EDITABLE = "_statekit_editable"
@@ -91,7 +91,7 @@ class Submission:
         is_allowed = self.button.is_allowed(admin, request, row)
         if is_allowed and PRESSED in request.POST and self.form.is_valid():
             return self._apply()
-        if self._is_stale(self.handle) and admin.has_view_or_change_permission(request, row):
+        if is_stale(request, self.handle) and admin.has_view_or_change_permission(request, row):
             # What the page offered may have been right when it was loaded.
             return self._show_again(self._not_sent(self._stale_text()))
         if not is_allowed:
@@ -100,9 +100,6 @@ class Submission:
             return self._show_again(self._not_sent(_("Please correct its form.")))
         text = _("Nothing was saved or sent. Press “%s” to send it, or Save to save without it.")
         return self._show_again(text % self.button.label, messages.WARNING)
-
-    def _is_stale(self, handle: Handle) -> bool:
-        return str(handle.version) != self.request.POST.get(version_name(handle.binding))
 
     def _stale_text(self) -> str:
         text = _("This %s has changed since the page was loaded. Look again before you decide.")
@@ -133,7 +130,9 @@ class Submission:
         """Fire overdue timers, and say whether the row is still as the page showed it."""
         binding = self.button.binding
         locked = Handle(binding, row.instance)
-        if self._is_stale(locked):
+        # A step of any machine may have written to a field that the form would write back.
+        watched = bindings_of(type(row.instance)) if self.editable else [binding]
+        if any(is_stale(self.request, Handle(each, row.instance)) for each in watched):
             return False
         with suppress(Stranded):
             if self.button.event != FORCED:

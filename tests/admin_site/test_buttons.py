@@ -10,8 +10,10 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.test import Client
 
+from django_statekit import SYSTEM
+
 from .models import Document, Line, Order, Speed
-from .pages import filled, inputs, press, said, state, text, url
+from .pages import buttons, filled, inputs, press, said, state, text, url
 
 pytestmark = pytest.mark.django_db
 
@@ -279,3 +281,27 @@ def test_two_requests_at_once_make_one_transition_and_one_inline(admin_client, p
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(click, range(4))) == [302] * 4
     assert (events(packing), Line.objects.count()) == (["ship"], 1)
+
+
+def test_a_second_try_from_a_stale_form_cannot_undo_what_a_step_wrote(admin_client, packing):
+    data = filled(admin_client, packing, "hold")
+    packing.send("ship", {"tracking": "1Z"}, actor=SYSTEM)
+    page = admin_client.post(url(packing), data)
+    assert "differs from the database in Tracking" in text(page)
+    assert buttons(page) == []
+    admin_client.post(url(packing), inputs(page) | {"_statekit": "state:hold:"})
+    assert (events(packing), packing.tracking) == (["ship"], "1Z")
+
+
+def test_a_row_that_a_failed_event_started_can_be_tried_again(admin_client, packing):
+    Order.objects.update(state_data=None)
+    page = press(admin_client, packing, "ship", {"payload-tracking": "broken"}, edits={"note": "x"})
+    assert "state:ship:" in buttons(page)
+
+
+def test_a_step_of_another_machine_makes_the_form_stale(admin_client):
+    document = Document.objects.create()
+    data = filled(admin_client, document, "pay", field="billing")
+    document.send("rate", 1)
+    assert "has changed" in said(admin_client.post(url(document), data))
+    assert state(document, "billing") == "unpaid"
