@@ -3,7 +3,7 @@
 from typing import Any
 
 from celery import Celery, shared_task
-from celery._state import _get_active_apps, connect_on_app_finalize
+from celery._state import _get_active_apps, connect_on_app_finalize  # type: ignore[attr-defined]
 from celery.signals import beat_init
 
 from .conf import options
@@ -11,9 +11,11 @@ from .runtime import waking, worker
 from .runtime.broker import RUN_TASK, SWEEP_TASK, routing
 from .runtime.databases import on_every_database
 
+# With no rate limit of their own, the tasks would take the project's default.
+_UNLIMITED = "0/s"
 
-# With no rate limit of their own, these would take the project's default.
-@shared_task(name=RUN_TASK, ignore_result=True, rate_limit=0)
+
+@shared_task(name=RUN_TASK, ignore_result=True, rate_limit=_UNLIMITED)
 def run(db: str, lane: str | None = None, queue: str = "", due: float | None = None) -> None:
     if lane is None:
         worker.run_due(db)
@@ -21,7 +23,7 @@ def run(db: str, lane: str | None = None, queue: str = "", due: float | None = N
         worker.run_woken(db, lane, queue, due)
 
 
-@shared_task(name=SWEEP_TASK, ignore_result=True, rate_limit=0)
+@shared_task(name=SWEEP_TASK, ignore_result=True, rate_limit=_UNLIMITED)
 def sweep() -> None:
     waking.end_cool_off()
     on_every_database(worker.sweep)

@@ -9,8 +9,8 @@ from django_statekit.models import Entry
 
 from .cluster import committed
 from .forking import in_processes
-from .models import Ticket
-from .rows import events
+from .models import Errand, Ticket
+from .rows import events, state_of
 
 pytestmark = committed
 
@@ -77,3 +77,16 @@ def test_a_row_deleted_by_another_process_says_so():
 
     assert ticket.state == "new"
     assert not Entry.objects.filter(event="use").exists()
+
+
+@pytest.mark.parametrize(
+    ("event", "payload", "cause"),
+    [("ecoh", None, 'Did you mean "echo"'), ("cancel", None, '"idle"'), ("echo", {}, "amount")],
+)
+def test_a_wrong_send_names_its_cause_and_commits_nothing(event, payload, cause):
+    errand = Errand.objects.create()
+
+    with pytest.raises(EventRefused, match=cause):
+        errand.send(event, payload)
+
+    assert in_processes(1, lambda n: (state_of(errand), events(errand))) == [("idle", [])]

@@ -1,0 +1,73 @@
+"""Each rule of the fault run's checker can fail."""
+
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from faults.checker import Evidence, check
+
+
+def entry(machine, version, second, event, source, target, payload=None):
+    at = datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=second)
+    row = {"machine": f"shop.{machine}.state", "object_id": "1", "version": version}
+    step = {"event": event, "source": source, "target": target, "payload": payload}
+    return row | step | {"reason": event, "created_at": at, "stored_at": at}
+
+
+@pytest.fixture
+def run():
+    """One order, paid and packed."""
+    return SimpleNamespace(
+        order=[{"id": 1, "state": "packed", "state_data": {"version": 5}}],
+        depot=[{"state": "open", "state_data": {"version": 2, "context": {"count": 1}}}],
+        job=[{"kind": "invocation", "object_id": "1", "status": "applied"}],
+        entry=[
+            entry("order", 1, 0, "statekit.create", "", "cart"),
+            entry("order", 2, 0, "checkout", "cart", "awaiting_payment"),
+            entry("order", 3, 1, "pay", "awaiting_payment", "charging"),
+            entry("order", 4, 5, "statekit.result.charge", "charging", "paid"),
+            entry("order", 5, 6, "statekit.after.paid", "paid", "packed"),
+            entry("depot", 1, 0, "statekit.create", "", "open"),
+            entry("depot", 2, 6, "reserve", "open", "open", 1),
+        ],
+        ledger=[
+            {"kind": "answer", "reason": "pay", "applied": 1},
+            {"kind": "charge", "order": 1, "key": "k"},
+            {"kind": "charge", "order": 1, "key": "k"},
+            *({"kind": "output", "order": 1, "number": number} for number in (1, 2, 1, 3)),
+        ],
+    )
+
+
+def broken_rules(run):
+    def query(sql):
+        return getattr(run, sql.split()[3].rpartition("_")[2])
+
+    return [rule for rule, found in check(Evidence(query, run.ledger)).items() if found]
+
+
+def test_a_sound_run_passes(run):
+    assert broken_rules(run) == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "damage"),
+    [
+        ("sends", lambda run: run.entry[2].update(reason="another")),
+        ("histories", lambda run: run.entry[2].update(version=2)),
+        ("histories", lambda run: run.order[0].update(state="shipped")),
+        ("timers", lambda run: run.entry[4].update(created_at=run.entry[3]["created_at"])),
+        ("timers", lambda run: run.entry[4].update(stored_at=run.entry[3]["created_at"])),
+        ("money", lambda run: run.ledger.append({"kind": "refund", "order": 1, "key": "k"})),
+        ("money", lambda run: run.ledger.append({"kind": "charge", "order": 1, "key": "new"})),
+        ("outputs", lambda run: run.ledger.reverse()),
+        ("outputs", lambda run: run.ledger.pop()),
+        ("messages", lambda run: run.entry[6].update(payload=2)),
+        ("jobs", lambda run: run.job[0].update(status="running")),
+    ],
+)
+def test_damage_breaks_its_rule(run, rule, damage):
+    damage(run)
+
+    assert broken_rules(run) == [rule]
