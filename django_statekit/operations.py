@@ -10,8 +10,8 @@ from django.db.models import Model
 
 from .charts.names import name_problem
 from .models import StateField
-from .runtime.paths import Rename
-from .runtime.renaming import Column
+from .runtime.upkeep.paths import Rename
+from .runtime.upkeep.renaming import Column
 
 __all__ = ["RenameMachine", "RenameState"]
 

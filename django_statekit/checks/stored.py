@@ -11,9 +11,9 @@ from django.db.migrations.executor import MigrationExecutor
 
 from django_statekit.operations import RenameMachine, RenameState
 from django_statekit.runtime.binding import Binding
-from django_statekit.runtime.paths import Rename
-from django_statekit.runtime.renaming import has_table
-from django_statekit.runtime.stranded import stranded_jobs, stranded_rows
+from django_statekit.runtime.upkeep.paths import Rename
+from django_statekit.runtime.upkeep.renaming import has_table
+from django_statekit.runtime.upkeep.stranded import stranded_jobs, stranded_rows
 from django_statekit.tables import Job
 
 from .messages import Apps, bindings_in, message

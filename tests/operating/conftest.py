@@ -3,7 +3,8 @@ from io import StringIO
 import pytest
 from django.core.management import call_command
 
-from django_statekit.runtime import health, paging, renaming
+from django_statekit.runtime import paging
+from django_statekit.runtime.upkeep import health, renaming
 
 from .project import new_project
 

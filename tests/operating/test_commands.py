@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from django_statekit import Invoke, Machine, State
 from django_statekit.models import Entry, Job
-from django_statekit.runtime.pruning import Pruning
+from django_statekit.runtime.upkeep.pruning import Pruning
 from tests.app.models import Order, Thing, order_machine
 
 from .models import Lamp

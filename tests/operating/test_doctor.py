@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 from django_statekit import At, Final, Invoke, Machine, State
 from django_statekit.models import Job
 from django_statekit.runtime import clock as database_clock
-from django_statekit.runtime.health import Examination
+from django_statekit.runtime.upkeep.health import Examination
 from tests.app.models import Order, Thing
 
 HOUR = timedelta(hours=1)

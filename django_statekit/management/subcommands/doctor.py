@@ -9,9 +9,9 @@ from django.core.management.base import CommandError
 
 from django_statekit.conf import options as settings
 from django_statekit.runtime.binding import all_bindings
-from django_statekit.runtime.health import Examination, job_problems, schedule_problems
-from django_statekit.runtime.renaming import has_table
-from django_statekit.runtime.stranded import Problem, stranded_jobs, stranded_rows
+from django_statekit.runtime.upkeep.health import Examination, job_problems, schedule_problems
+from django_statekit.runtime.upkeep.renaming import has_table
+from django_statekit.runtime.upkeep.stranded import Problem, stranded_jobs, stranded_rows
 
 from .arguments import add_database, duration, on_databases
 from .console import Console

@@ -10,7 +10,7 @@ from django.db import router
 
 from django_statekit.runtime import clock
 from django_statekit.runtime.binding import bindings_of
-from django_statekit.runtime.pruning import Pruning
+from django_statekit.runtime.upkeep.pruning import Pruning
 
 from . import arguments
 from .console import Console

@@ -15,16 +15,16 @@ from django_statekit.charts import storage
 from django_statekit.charts.definition import At
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.snapshot import Snapshot
+from django_statekit.runtime import clock, statements
+from django_statekit.runtime.batches import CHUNK, Batch
+from django_statekit.runtime.binding import Binding, all_rows
+from django_statekit.runtime.broker import SWEEP_TASK
+from django_statekit.runtime.commit import complete
+from django_statekit.runtime.enqueue import new_job
+from django_statekit.runtime.paging import pages
+from django_statekit.runtime.row import LockedRow
 from django_statekit.tables import Job
 
-from . import clock, statements
-from .batches import CHUNK, Batch
-from .binding import Binding, all_rows
-from .broker import SWEEP_TASK
-from .commit import complete
-from .enqueue import new_job
-from .paging import pages
-from .row import LockedRow
 from .stranded import Problem, counted
 
 _EXAMPLES = 5

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from django_statekit.charts.nodes import work_name
-
-from .record import entered_key
+from django_statekit.runtime.record import entered_key
 
 
 def _is_within(path: str, state: str) -> bool:

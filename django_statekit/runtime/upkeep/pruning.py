@@ -9,10 +9,9 @@ from django.conf import settings
 from django.db.models import Model, Q, QuerySet
 from django.utils import timezone
 
+from django_statekit.runtime.binding import all_rows
+from django_statekit.runtime.paging import pages
 from django_statekit.tables import Entry, Job
-
-from .binding import all_rows
-from .paging import pages
 
 
 @dataclass

@@ -11,14 +11,14 @@ from django.db import connections, router, transaction
 from django.db.models import Field, Model
 from django.db.models.fields.json import KeyTransform
 
+from django_statekit.runtime import statements
+from django_statekit.runtime.batches import CHUNK
+from django_statekit.runtime.binding import all_rows
+from django_statekit.runtime.paging import pages
+from django_statekit.runtime.writes import Writes
 from django_statekit.tables import Entry, Job
 
-from . import statements
-from .batches import CHUNK
-from .binding import all_rows
-from .paging import pages
 from .paths import Rename
-from .writes import Writes
 
 _OF_A_STATE = (Job.Kind.TIMER, Job.Kind.INVOCATION, Job.Kind.COMPENSATION)
 

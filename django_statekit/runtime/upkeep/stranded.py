@@ -8,9 +8,9 @@ from django.db import connections
 from django.db.models import CharField, Count, Func
 
 from django_statekit.charts.errors import suggestion
+from django_statekit.runtime.binding import Binding, all_rows, bindings_of, find_binding
 from django_statekit.tables import Job
 
-from .binding import Binding, all_rows, bindings_of, find_binding
 from .paths import Rename, lineage
 
 _MOST_STATES = 20

@@ -1,0 +1,1 @@
+"""Looking after what is stored: renaming, pruning, and finding and mending faults."""
