@@ -161,7 +161,12 @@ class DefaultsShape(Shape):
         self._counters = {key for key, value in defaults.items() if type(value) is int}
 
     def load(self, stored: Any) -> Any:
+        if not (stored or self.defaults):
+            return {}
         return {**decode(self.defaults), **decode(stored or {})}
+
+    def store_checked(self, value: Any) -> Any:
+        return {} if value == {} else super().store_checked(value)
 
     def check(self, stored: Any) -> None:
         if not isinstance(decode(stored), dict):

@@ -51,8 +51,12 @@ def send_to_all(
     key = binding.model._meta.pk.attname
 
     def still_matching(locked: list[LockedRow]) -> list[LockedRow]:
+        if not rows.query.where:
+            return locked
         by_key = {binding.key_of(row.instance): row for row in locked}
-        matching = set(rows.filter(**{f"{key}__in": by_key}).values_list(key, flat=True).order_by())
+        first, last = next(iter(by_key)), next(reversed(by_key))
+        between = rows.filter(**{f"{key}__gte": first, f"{key}__lte": last})
+        matching = set(between.values_list(key, flat=True).order_by())
         return [row for row_key, row in by_key.items() if row_key in matching]
 
     def deliver(row: LockedRow) -> object:

@@ -27,8 +27,7 @@ from .firing import fire_overdue
 from .logs import error_text, log_error
 from .messages import Undeliverable, message_callable
 from .row import LockedRow
-from .steps_lane import Candidate, is_due, run_steps
-from .waking import Wake, wake
+from .steps_lane import Candidate, is_due
 from .writes import Writes
 
 _CALLABLES = {
@@ -58,8 +57,11 @@ class _Claim:
     call: Call
 
 
-def run_call(db: str, job_id: UUID) -> bool:
-    """Returns False if the job is busy: someone else has it locked."""
+def run_call(db: str, job_id: UUID, results: list[Candidate]) -> bool:
+    """Returns False if the job is busy: someone else has it locked.
+
+    An invocation that has ended is added to `results`, for the caller to apply.
+    """
     try:
         claim = _catch_up_and_claim(db, job_id)
     except Exception as error:
@@ -77,9 +79,7 @@ def run_call(db: str, job_id: UUID) -> bool:
         job = _store(db, claim, outcome)
     turns.release_next(db, claim.job)
     if job and job.due_at:
-        candidate = Candidate(job.id, job.due_at, job.machine, job.model, job.object_id)
-        if not run_steps(db, [candidate]):
-            wake(db, [Wake(job.lane, "", job.due_at)])
+        results.append(Candidate(job.id, job.due_at, job.machine, job.model, job.object_id))
     return True
 
 

@@ -11,7 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import JSONField, Model
+from django.db.models import CharField, FloatField, JSONField, Model, TextField
+
+from django_statekit.columns import UTCField, ValueField
 
 from .statements import AnyField
 
@@ -19,6 +21,8 @@ Verb = Literal["insert", "update", "delete"]
 
 # How a column's values reach the database. Leaving out blanks saves converting and parsing them.
 _NULL, _EMPTY, _ONE, _MANY = "NULL", "''", "%s", "many"
+_TEXT = {CharField, TextField}
+_NULL_AS_IS = {CharField, FloatField, UTCField, ValueField}
 
 
 class Change(NamedTuple):
@@ -119,13 +123,13 @@ def _parameters(
         if len(rows) > 1 and not _is_constant(values):
             forms.append(_MANY)
             arrays.append(_array(connection, field, values))
-        elif (value := field.get_db_prep_save(values[0], connection)) is None:
+        elif values[0] is None and type(field) in _NULL_AS_IS:
             forms.append(_NULL)
-        elif type(value) is str and not value:
+        elif type(field) in _TEXT and values[0] == "":
             forms.append(_EMPTY)
         else:
             forms.append(_ONE)
-            singles.append(value)
+            singles.append(field.get_db_prep_save(values[0], connection))
     return tuple(forms), singles + arrays
 
 

@@ -31,8 +31,22 @@ def fire_overdue(row: LockedRow, binding: Binding, *, contain: bool = True) -> b
             break
         tried = True
         due, job = found
-        _run_step(row, job, partial(_fire, row, binding, job.name, due), contain)
+        if earlier := _result_before(row, binding, due):
+            apply_result(row, binding, earlier, contain=contain)
+        else:
+            _run_step(row, job, partial(_fire, row, binding, job.name, due), contain)
     return tried
+
+
+def _result_before(row: LockedRow, binding: Binding, deadline: datetime) -> Job | None:
+    """A call that ended in time does not lose to a timer because workers lag."""
+    record = row.record(binding)
+    for name in sorted(record.snapshot.invocations.keys() & binding.machine.chart.invocations):
+        job = row.job(UUID(record.jobs[name]))
+        is_ready = job and job.lane == Job.Lane.STEPS and not job.step_failures
+        if job and is_ready and job.due_at and job.due_at < deadline:
+            return job
+    return None
 
 
 def _next_overdue(row: LockedRow, binding: Binding) -> tuple[datetime, Job] | None:

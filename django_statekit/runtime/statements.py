@@ -49,7 +49,7 @@ def _compile_select(db: str, model: type[Model], key: AnyField, lock: Lock, tz: 
         )
     rows = rows.annotate(statekit_now=RawSQL(clock.NOW_SQL.get(connection.vendor, "NULL"), ()))
     compiler = rows.order_by(key.attname).query.get_compiler(db)
-    before_keys, after_keys = compiler.as_sql()[0].split(_KEYS)
+    before_keys, after_keys = compiler.as_sql()[0].split(f"IN ({_KEYS})")
     columns = [column for column, _, _ in compiler.select[:-1]]
     converters = [(i, *found) for i, found in compiler.get_converters(columns).items()]
     return _Select(before_keys, after_keys, [c.target.attname for c in columns], converters)
@@ -61,7 +61,12 @@ def select(
     """The rows with these keys, locked in key order, and the database's time."""
     connection = connections[db]
     plan = _compile_select(db, model, key, lock, settings.USE_TZ)
-    sql = plan.before_keys + ", ".join(["%s"] * len(keys)) + plan.after_keys
+    values = [key.get_db_prep_value(value, connection) for value in keys]
+    if len(keys) > 1 and connection.vendor == "postgresql":
+        # The driver takes longer over a placeholder than over an item of an array.
+        condition, values = "= ANY(%s)", [values]
+    else:
+        condition = f"IN ({', '.join(['%s'] * len(keys))})"
     started = time.monotonic()
     with connection.cursor() as cursor:
         if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):
@@ -70,7 +75,7 @@ def select(
                 connection.ops.quote_name, (key.model._meta.db_table, str(key.column))
             )
             cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0")
-        cursor.execute(sql, [key.get_db_prep_value(value, connection) for value in keys])
+        cursor.execute(plan.before_keys + condition + plan.after_keys, values)
         rows = cursor.fetchall()
     if not rows or rows[-1][-1] is None:
         now = clock.estimate(db)

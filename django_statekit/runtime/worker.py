@@ -20,13 +20,20 @@ from .waking import SLOT, Wake, wake
 
 _CALLS_PAGE = 50
 _TASK_SECONDS = 10
-_BUSY_WAIT = 0.25
+_TICK = 0.25
+_GATHER = timedelta(seconds=0.05)
 _ROUNDS = 1000
 _SWEEP_JOBS = 10_000
 
 
 def _lane(db: str, lane: str) -> QuerySet[Job]:
     return Job.objects.using(db).filter(lane=lane)
+
+
+def _next_tick(db: str) -> datetime:
+    """A moment soon, on a grid, so that the wake-ups that ask for it merge into one."""
+    tick = (clock.estimate(db).timestamp() // _TICK + 1) * _TICK
+    return datetime.fromtimestamp(tick, UTC)
 
 
 @dataclass
@@ -47,13 +54,41 @@ class Pass:
             # Any call may be slow, so two are already a backlog.
             if len(page) >= (CHUNK if is_steps else 2):
                 self.on_backlog()
-            for group in [page] if is_steps else ([candidate] for candidate in page):
-                if self.should_stop():
-                    return self
-                done = run_steps(self.db, group) if is_steps else run_call(self.db, group[0].id)
-                self.done += done
-                self.busy += len(group) - done
+            if self.should_stop():
+                break
+            if is_steps:
+                self._count(run_steps(self.db, page), len(page))
+            else:
+                self._run_calls(page)
         return self
+
+    def _count(self, done: int, tried: int) -> None:
+        self.done += done
+        self.busy += tried - done
+
+    def _run_calls(self, page: list[Candidate]) -> None:
+        """The results of quick calls are applied together, which is much cheaper."""
+        results: list[Candidate] = []
+        for candidate in page:
+            if results:
+                is_old = clock.estimate(self.db) - results[0].due_at > _GATHER
+                # A row's result may cancel its next call.
+                if is_old or any(found.object_id == candidate.object_id for found in results):
+                    self._apply(results)
+                else:
+                    self._leave_results()  # in case this call is slow
+            self._count(run_call(self.db, candidate.id, results), 1)
+            if self.should_stop():
+                break
+        self._apply(results)
+
+    def _apply(self, results: list[Candidate]) -> None:
+        if run_steps(self.db, results) < len(results):
+            self._leave_results()
+        results.clear()
+
+    def _leave_results(self) -> None:
+        wake(self.db, [Wake(Job.Lane.STEPS.value, "", _next_tick(self.db))])
 
     def _pages(self, now: datetime, size: int) -> Iterator[list[Candidate]]:
         jobs = _lane(self.db, self.lane).filter(due_at__lte=now).order_by("due_at", "id")
@@ -114,9 +149,7 @@ def run_woken(db: str, lane: str, queue: str, due: float | None) -> None:
     if is_time_up():
         wake_again(now, again=True)
     elif walk.busy:
-        # On a grid, so that all the wake-ups that meet a long lock merge into one.
-        tick = (clock.estimate(db).timestamp() // _BUSY_WAIT + 1) * _BUSY_WAIT
-        wake_again(datetime.fromtimestamp(tick, UTC), again=False)
+        wake_again(_next_tick(db), again=False)
 
 
 def next_due(db: str, lane: str) -> datetime | None:

@@ -81,7 +81,7 @@ def test_a_backlog_of_calls_is_offered_to_another_worker(published):
 
     tasks.run("default", "calls")
 
-    assert [message["lane"] for message in published] == ["calls"]
+    assert [message["lane"] for message in published] == ["calls", "steps"]
     assert {state_of(errand) for errand in errands} == {"done"}
 
 

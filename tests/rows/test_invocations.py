@@ -12,6 +12,7 @@ from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_jo
 from django_statekit.retry import Exponential, Retry
 from django_statekit.runtime import clock as runtime_clock
 from django_statekit.runtime import worker
+from django_statekit.runtime.calls_lane import run_call
 from tests.app.models import Thing
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("write_path")]
@@ -303,3 +304,21 @@ def test_every_database_stores_the_deepest_value_allowed(mount, clock, key, leve
     row.send("go", deep)
     clock.advance(0)
     assert row.state_machine.history().last().outputs == [["echo", deep]]
+
+
+def test_a_result_that_came_in_time_beats_an_overdue_timer(charging, clock, refunds):
+    row = charging(lambda call: None, after={5: "cancelled"})
+    assert run_call("default", Job.objects.get(kind="invocation").id, [])
+    runtime_clock.virtual = lambda: clock.now() + DAY
+    worker.run_due("default")
+    assert (state(row), refunds) == ("paid", [])
+
+
+def test_one_calls_result_cancels_the_rows_next_call(mount, clock):
+    calls = []
+    race = [Invoke(calls.append, name=name, on_done="b") for name in ("first", "second")]
+    mount(Machine("m", initial="a", states={"a": State(invoke=race), "b": State()}))
+    rows = [Thing.objects.create() for _ in range(3)]
+    clock.advance(0)
+    assert [call.instance.pk for call in calls] == [row.pk for row in rows]
+    assert {state(row) for row in rows} == {"b"}
