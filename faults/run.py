@@ -64,6 +64,13 @@ class Run:
         print(f"{time.time() - self.began:6.1f} s  {name}", flush=True)
         self.faults[name] += 1
         fault()
+        self.supervise()
+
+    def supervise(self):
+        """Celery itself sometimes exits when it loses its broker."""
+        for process in (*self.workers, self.beat):
+            if not process.is_running():
+                self.restart(process)
 
     def create_tables(self):
         seed = "from faults.shop.models import Depot; Depot.objects.create(pk=1)"
