@@ -73,28 +73,38 @@ def _searched_for(machine: Machine, node: Node, column: Any) -> Q:
 class Matches(Lookup):
     lookup_name = "matches"
 
-    def get_prep_lookup(self) -> Any:
-        machine = self.lhs.output_field.machine
-        if machine is None:
+    def __init__(self, lhs: Any, rhs: Any) -> None:
+        field = lhs.output_field
+        if field.machine is None:
             raise ValueError("A migration has no chart, so filter with `in` instead of `matches`.")
-        if hasattr(self.rhs, "resolve_expression"):
+        if hasattr(rhs, "resolve_expression"):
             raise ValueError("`matches` takes the path of a state, not an expression.")
-        if not (path := known_path(machine.chart, self.rhs)):
+        self.path = known_path(field.machine.chart, rhs)
+        if not self.path:
             raise ValueError("`matches` takes the path of a state, not an empty string.")
-        return path
+        self.takes_null = field.null and self.path in field.machine.configurations.initial.paths
+        super().__init__(lhs, self.path)
+        if self.takes_null:
+            # exclude() keeps NULL rows for every lookup but isnull, so this passes for one.
+            self.lookup_name, self.rhs = "isnull", False
+
+    @property
+    def identity(self) -> Any:
+        return type(self), self.lhs, self.path
+
+    def get_prep_lookup(self) -> Any:
+        return self.rhs
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
-        column, path = self.lhs, self.rhs
-        machine = column.output_field.machine
-        if (values := stored_values(machine, path)) is not None:
+        column, field = self.lhs, self.lhs.output_field
+        if (values := stored_values(field.machine, self.path)) is not None:
             condition = Q(In(column, values))
         else:
-            condition = _searched_for(machine, machine.chart.nodes[path], column)
-        field = column.output_field
-        if field.null and path in machine.configurations.initial.paths:
+            condition = _searched_for(field.machine, field.machine.chart.nodes[self.path], column)
+        if self.takes_null:
             is_null = Q(IsNull(column, True))
             if isinstance(column, Col):
                 # An outer join that finds no row gives NULL too.
                 is_null &= Q(IsNull(field.model._meta.pk.get_col(column.alias), False))
-            condition |= is_null
+            condition = condition & Q(IsNull(column, False)) | is_null
         return compiler.compile(condition.resolve_expression(compiler.query))
