@@ -23,9 +23,9 @@ from django.utils.translation import gettext_lazy as _
 from django_statekit.charts.values import conceal, decode
 from django_statekit.runtime import access, clock
 from django_statekit.runtime.binding import Binding, all_bindings, find_binding
-from django_statekit.runtime.bulk import key_chunks
 from django_statekit.runtime.databases import candidate_databases, is_served
 from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
+from django_statekit.runtime.paging import key_chunks
 from django_statekit.runtime.record import own_data
 from django_statekit.tables import Job
 

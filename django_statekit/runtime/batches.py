@@ -1,6 +1,6 @@
 """Doing the same work on many locked rows in one transaction."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,9 @@ from django_statekit.charts.errors import EventRefused
 
 from . import statements
 from .binding import Binding
+from .paging import chunks
 from .row import LockedRow, lock_rows
 from .writes import Writes
-
-CHUNK = 500
 
 
 @dataclass
@@ -31,6 +30,10 @@ class Batch:
     prepare: Callable[[list[LockedRow]], list[LockedRow]] = list
     lock: statements.Lock = "wait"
     alone: bool = field(default=False, init=False)
+
+    def run_in_chunks(self, keys: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        for chunk in chunks(keys):
+            yield from self.run(chunk).items()
 
     def run(self, keys: Sequence[Any]) -> dict[Any, object]:
         """What `work` returned or raised for each row that it was given, by key."""

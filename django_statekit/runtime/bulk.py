@@ -9,9 +9,10 @@ from django.db.models import Model, QuerySet
 from django_statekit import metrics
 from django_statekit.charts.errors import EventRefused
 
-from .batches import CHUNK, Batch
+from .batches import Batch
 from .binding import Binding
 from .commit import complete
+from .paging import key_chunks
 from .row import LockedRow, row_in_step
 from .sending import Command
 
@@ -23,20 +24,6 @@ class BulkResult:
     applied: int = 0
     refused: dict[Any, EventRefused] = field(default_factory=dict)
     failed: dict[Any, Exception] = field(default_factory=dict)
-
-
-def key_chunks(rows: QuerySet[Any], key: str = "pk", size: int = CHUNK) -> Iterator[list[Any]]:
-    """The queryset's keys in order. Rows added while this runs are not chased."""
-    keys = rows.order_by(key).values_list(key, flat=True)
-    keys.query.standard_ordering = True  # order_by() does not undo reverse()
-    last = keys.last()
-    remaining = keys if last is None else keys.filter(**{f"{key}__lte": last})
-    page = remaining
-    while last is not None and (chunk := list(dict.fromkeys(page[:size]))):
-        yield chunk
-        if chunk[-1] == last:
-            return
-        page = remaining.filter(**{f"{key}__gt": chunk[-1]})
 
 
 def send_to_all(
@@ -91,6 +78,4 @@ def complete_all(
         complete(row, binding)
         return row
 
-    batch = Batch(db, binding, model, work)
-    for start in range(0, len(keys), CHUNK):
-        yield from batch.run(keys[start : start + CHUNK]).items()  # type: ignore[misc]
+    return Batch(db, binding, model, work).run_in_chunks(keys)

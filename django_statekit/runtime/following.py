@@ -9,7 +9,7 @@ from django.db.models import Model
 
 from django_statekit.charts.errors import Stranded
 
-from .batches import CHUNK, Batch
+from .batches import Batch
 from .binding import Binding
 from .commit import complete
 from .record import own_data
@@ -39,11 +39,9 @@ def follow_update(db: str, binding: Binding, model: type[Model], keys: Sequence[
         else:
             _rearm(row, binding)
 
-    batch = Batch(db, binding, model, work)
-    for start in range(0, len(keys), CHUNK):
-        for outcome in batch.run(keys[start : start + CHUNK]).values():
-            if isinstance(outcome, Exception):
-                raise outcome
+    for _, outcome in Batch(db, binding, model, work).run_in_chunks(keys):
+        if isinstance(outcome, Exception):
+            raise outcome
 
 
 def _step_of(binding: Binding, instance: Model) -> tuple[Any, Any]:

@@ -12,9 +12,9 @@ from django_statekit.conf import options
 from django_statekit.tables import Job
 
 from . import clock
-from .batches import CHUNK
 from .calls_lane import run_call
 from .databases import reset_if_broken
+from .paging import CHUNK
 from .steps_lane import Candidate, run_steps
 from .waking import SLOT, Wake, wake
 

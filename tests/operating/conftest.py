@@ -4,7 +4,6 @@ import pytest
 from django.core.management import call_command
 
 from django_statekit.runtime import paging
-from django_statekit.runtime.upkeep import health, renaming
 
 from .project import new_project
 
@@ -13,8 +12,7 @@ from .project import new_project
 def small_pages(monkeypatch):
     """So that a few rows are enough to cross every boundary."""
     monkeypatch.setattr(paging, "PAGE", 3)
-    monkeypatch.setattr(renaming, "CHUNK", 2)
-    monkeypatch.setattr(health, "CHUNK", 2)
+    monkeypatch.setattr(paging, "CHUNK", 2)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import gc
 import weakref
-from functools import partial
 
 import pytest
 from django.db import OperationalError, connection
@@ -8,7 +7,7 @@ from django.db.models import Count, F
 
 from django_statekit import SYSTEM, EventRefused, Machine, State, To
 from django_statekit.models import Entry
-from django_statekit.runtime import bulk
+from django_statekit.runtime import paging
 from tests.app.models import Order, Thing
 from tests.shapes.conftest import together  # noqa: F401
 from tests.shapes.helpers import events
@@ -18,7 +17,8 @@ pytestmark = pytest.mark.django_db
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(bulk, "key_chunks", partial(bulk.key_chunks, size=4))
+    monkeypatch.setattr(paging, "PAGE", 8)
+    monkeypatch.setattr(paging, "CHUNK", 4)
 
 
 @pytest.fixture

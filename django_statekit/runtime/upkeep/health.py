@@ -16,7 +16,7 @@ from django_statekit.charts.definition import At
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.snapshot import Snapshot
 from django_statekit.runtime import clock, statements
-from django_statekit.runtime.batches import CHUNK, Batch
+from django_statekit.runtime.batches import Batch
 from django_statekit.runtime.binding import Binding, all_rows
 from django_statekit.runtime.broker import SWEEP_TASK
 from django_statekit.runtime.commit import complete
@@ -156,12 +156,11 @@ class Examination:
         for label, keys in by_class.items():
             model = self.binding.subclass(label)
             batch = Batch(self.db, self.binding, model, self._mend, self._lock_jobs)
-            for start in range(0, len(keys), CHUNK):
-                for key, error in batch.run(keys[start : start + CHUNK]).items():
-                    if error:
-                        left.append((key, Ailment.UNFIXABLE))
-                    else:
-                        self.fixed += 1
+            for key, error in batch.run_in_chunks(keys):
+                if error:
+                    left.append((key, Ailment.UNFIXABLE))
+                else:
+                    self.fixed += 1
         return left
 
     def _lock_jobs(self, rows: list[LockedRow]) -> list[LockedRow]:
@@ -186,7 +185,7 @@ def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
     for timer in () if snapshot.done else snapshot.configuration.timers:
         if (alarm := snapshot.timers.get(timer.name)) is None:
             return False
-        # update() moves a followed field without telling its timer.
+        # SQL moves a followed field without telling its timer.
         if isinstance(at := timer.delay, At) and at.due(fields[at.field]) != alarm.due:
             return False
     return True

@@ -12,9 +12,8 @@ from django.db.models import Field, Model
 from django.db.models.fields.json import KeyTransform
 
 from django_statekit.runtime import statements
-from django_statekit.runtime.batches import CHUNK
 from django_statekit.runtime.binding import all_rows
-from django_statekit.runtime.paging import pages
+from django_statekit.runtime.paging import chunks, pages
 from django_statekit.runtime.writes import Writes
 from django_statekit.tables import Entry, Job
 
@@ -29,10 +28,10 @@ def has_table(db: str, model: type[Model]) -> bool:
 
 
 def _in_chunks(db: str, items: Sequence[Any], work: Callable[[Writes, Any], None]) -> None:
-    for start in range(0, len(items), CHUNK):
+    for chunk in chunks(items):
         with transaction.atomic(using=db):
             writes = Writes(db)
-            work(writes, items[start : start + CHUNK])
+            work(writes, chunk)
             writes.flush()
 
 
@@ -104,8 +103,8 @@ class Column:
             for job_id, machine, object_id in found.values_list("id", "machine", "object_id")
             if machine == self.label and object_id in object_ids
         ]
-        for start in range(0, len(ids), CHUNK):
-            jobs, now = _lock_jobs(self.db, ids[start : start + CHUNK])
+        for chunk in chunks(ids):
+            jobs, now = _lock_jobs(self.db, chunk)
             for job in jobs:
                 name = rename.work(job.name) if job.kind in _OF_A_STATE else job.name
                 _change_job(writes, job, now, **({} if name == job.name else {"name": name}))
