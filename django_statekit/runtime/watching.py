@@ -1,15 +1,18 @@
 """Running jobs as they fall due, with no broker."""
 
 import threading
+import time
 from collections.abc import Iterable
 
 from django.db import connections
 
+from django_statekit.conf import options
 from django_statekit.tables import Job
 
 from . import clock
 from .databases import is_served
 from .logs import log_error
+from .upkeep import heartbeat
 from .worker import Pass, next_due, report_backlog
 
 _POLL = 0.2
@@ -35,10 +38,13 @@ def watch(databases: Iterable[str], stop: threading.Event) -> None:
 
 
 def _serve(db: str, lane: str, stop: threading.Event) -> None:
-    served, pause = False, 0.0
+    served, pause, beat_at = False, 0.0, 0.0
     while not stop.wait(pause):
         try:
             served = served or is_served(db)
+            if served and lane == Job.Lane.STEPS and time.monotonic() >= beat_at:
+                heartbeat.beat(db, clock.read(db))
+                beat_at = time.monotonic() + options().SWEEP_INTERVAL
             pause = _run_once(db, lane, stop) if served else _REST
         except BaseException as error:  # Even a call's sys.exit() must not end the lane.
             log_error(f'Could not work on the database "{db}"', error)

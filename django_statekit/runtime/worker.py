@@ -16,6 +16,7 @@ from .calls_lane import run_call
 from .databases import reset_if_broken
 from .paging import CHUNK
 from .steps_lane import Candidate, run_steps
+from .upkeep import heartbeat
 from .waking import SLOT, Wake, wake
 
 _CALLS_PAGE = 50
@@ -176,6 +177,7 @@ def sweep(db: str) -> None:
             wakes[lane, queue, slot] = Wake(lane, queue, due)
     wake(db, wakes.values(), again=True)
     report_backlog(db, now)
+    heartbeat.beat(db, now)
 
 
 def report_backlog(db: str, now: datetime) -> None:

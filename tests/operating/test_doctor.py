@@ -1,14 +1,17 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from io import StringIO
 
 import pytest
 from django.core.management import CommandError
 from django.db.models import QuerySet
 
 from django_statekit import At, Final, Invoke, Machine, State
+from django_statekit.management.subcommands import console
 from django_statekit.models import Job
 from django_statekit.runtime import clock as database_clock
-from django_statekit.runtime.upkeep.health import Examination
+from django_statekit.runtime import worker
+from django_statekit.runtime.upkeep import health, heartbeat
 from tests.app.models import Order, Thing
 
 HOUR = timedelta(hours=1)
@@ -44,6 +47,73 @@ def test_overdue_jobs_point_at_the_sweep(statekit, complaint):
     assert "2 jobs are overdue, the oldest by 1:00:0" in complaint("--jobs-only")
     assert "sweep is not running" in statekit.output
     assert "No problems" in statekit("doctor", "--overdue", 7200)
+
+
+@pytest.fixture
+def broker(monkeypatch):
+    monkeypatch.setattr(health, "has_broker", lambda: True)
+
+
+def test_a_sweep_that_stops_shows_before_any_job_is_late(broker, clock, statekit, complaint):
+    worker.sweep("default")
+    clock.advance(timedelta(seconds=59))
+    assert "No problems" in statekit("doctor")
+    clock.advance(timedelta(seconds=2))
+    assert "The sweep is not running: it last ran 0:01:01 ago." in complaint("--jobs-only")
+    worker.sweep("default")
+    clock.advance(timedelta(seconds=5))
+    assert "No problems" in statekit("doctor", "--overdue", 0)
+
+
+def test_a_sweep_that_never_ran_shows_once_a_job_has_waited(broker, clock, statekit, complaint):
+    waiting_orders(1)
+    assert "No problems" in statekit("doctor")
+    clock.advance(timedelta(minutes=2))
+    assert "it has never run" in complaint()
+    statekit("run")
+    assert "No problems" in statekit("doctor")
+
+
+def test_no_sweep_is_expected_without_a_broker(clock, statekit, monkeypatch):
+    monkeypatch.setattr(health, "has_broker", lambda: False)
+    heartbeat.beat("default", clock.now() - HOUR)
+    assert "No problems" in statekit("doctor")
+
+
+def test_a_sweep_that_is_disabled_in_the_database_scheduler(project):
+    pytest.importorskip("django_celery_beat")
+    with (project.folder / "project_settings.py").open("a") as settings:
+        settings.write('INSTALLED_APPS += ["django_celery_beat"]')
+    project.models("")
+    project.manage("migrate")
+    project.python("""
+        from django.core.management import call_command
+        from django_celery_beat.models import IntervalSchedule, PeriodicTask
+        from django_statekit.tasks import sweep
+        often = IntervalSchedule.objects.create(every=5, period="seconds")
+        PeriodicTask.objects.create(name="sweep", task=sweep.name, interval=often)
+        call_command("statekit", "doctor")
+        PeriodicTask.objects.update(enabled=False)
+    """)
+    assert "is disabled" in project.manage("statekit", "doctor", status=1)
+
+
+@pytest.mark.parametrize(
+    ("args", "line"),
+    [
+        (["doctor"], 'app.order.state on "default": {} rows so far'),
+        (["prune", "--older-than", 0], 'History entries on "default": {} so far'),
+    ],
+)
+def test_long_commands_show_progress_on_stderr(clock, statekit, monkeypatch, args, line):
+    waiting_orders(4)
+    clock.advance(timedelta(seconds=1))
+    monkeypatch.setattr(console, "_PROGRESS_SECONDS", 0)
+    assert "so far" not in statekit(*args, stderr=(errors := StringIO()))
+    assert errors.getvalue().splitlines() == [line.format(3), line.format(4)]
+    waiting_orders(1)
+    statekit(*args, verbosity=0, stderr=(errors := StringIO()))
+    assert not errors.getvalue()
 
 
 @pytest.mark.parametrize("status", ["failed", "parked"])
@@ -125,13 +195,13 @@ def test_a_lost_invocation_is_never_started_again(mount, complaint):
 
 def test_a_row_that_moves_during_the_walk_is_not_blamed(statekit, monkeypatch):
     (order,) = waiting_orders(1)
-    look = Examination._without_jobs
+    look = health.Examination._without_jobs
 
     def pay_first(self, stored):
         order.send("pay")
         return look(self, stored)
 
-    monkeypatch.setattr(Examination, "_without_jobs", pay_first)
+    monkeypatch.setattr(health.Examination, "_without_jobs", pay_first)
     assert statekit("doctor") == "No problems found.\n"
 
 

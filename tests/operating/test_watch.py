@@ -54,7 +54,11 @@ def test_a_slow_call_delays_no_timer_and_may_finish_after_a_signal(project, watc
     watcher.send_signal(number)
     (project.folder / "release").touch()
     assert (watcher.communicate()[0], watcher.returncode) == ("Stopped.\n", 0)
-    assert project.python("print(Task.objects.filter(state='done').count())") == "2"
+    said = project.python("""
+        from django_statekit.runtime.upkeep.heartbeat import last_beat
+        print(Task.objects.filter(state="done").count(), bool(last_beat("default")))
+    """)
+    assert said == "2 True"
 
 
 def test_it_outlives_a_database_that_fails(project, watcher):

@@ -9,7 +9,12 @@ from django.core.management.base import CommandError
 
 from django_statekit.conf import options as settings
 from django_statekit.runtime.binding import all_bindings
-from django_statekit.runtime.upkeep.health import Examination, job_problems, schedule_problems
+from django_statekit.runtime.upkeep.health import (
+    Examination,
+    job_problems,
+    schedule_problems,
+    sweep_problems,
+)
 from django_statekit.runtime.upkeep.renaming import has_table
 from django_statekit.runtime.upkeep.stranded import Problem, stranded_jobs, stranded_rows
 
@@ -25,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--overdue",
         metavar="SECONDS",
         type=duration("seconds"),
-        help="How late a job may be. Default: a minute, or three sweeps if that is longer.",
+        help="How late a job or the sweep may be. Default: the longer of a minute and 3 sweeps.",
     )
     add_database(parser)
 
@@ -45,6 +50,7 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
         console.progress(f'{walk.binding.label} on "{walk.db}": {walk.seen:,} rows so far')
 
     def examine(db: str) -> None:
+        report(db, sweep_problems(db, grace))
         # Before the fix, which may bring back timers that are long overdue.
         report(db, job_problems(db, grace))
         report(db, stranded_jobs(db))

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from django_statekit.runtime import clock
 from django_statekit.runtime.databases import candidate_databases
+from django_statekit.runtime.upkeep import heartbeat
 from django_statekit.runtime.watching import watch as watch_databases
 from django_statekit.runtime.worker import run_due
 
@@ -21,8 +23,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def handle(console: Console, database: str | None, watch: bool, **options: Any) -> None:
+    def run_once(db: str) -> None:
+        console.say(f'Jobs run on "{db}": {run_due(db):,}.')
+        heartbeat.beat(db, clock.read(db))
+
     if not watch:
-        on_databases(database, lambda db: console.say(f'Jobs run on "{db}": {run_due(db):,}.'))
+        on_databases(database, run_once)
         return
     databases = [database] if database else candidate_databases()
     with _stopped_by_signals() as stop:

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
+from celery import current_app
 from django.apps import apps
 from django.db.models import Count, Min
 
@@ -15,6 +16,7 @@ from django_statekit.charts import storage
 from django_statekit.charts.definition import At
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.snapshot import Snapshot
+from django_statekit.conf import options
 from django_statekit.runtime import clock, statements
 from django_statekit.runtime.batches import Batch
 from django_statekit.runtime.binding import Binding, all_rows
@@ -23,8 +25,10 @@ from django_statekit.runtime.commit import complete
 from django_statekit.runtime.enqueue import new_job
 from django_statekit.runtime.paging import pages
 from django_statekit.runtime.row import LockedRow
+from django_statekit.runtime.waking import has_broker
 from django_statekit.tables import Job
 
+from .heartbeat import last_beat
 from .stranded import Problem, counted
 
 _EXAMPLES = 5
@@ -37,9 +41,8 @@ def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
     late = jobs.filter(lane__in=Job.Lane.values, due_at__lt=now - grace).exclude(status__in=held)
     for queue, count, oldest in late.values_list("queue").annotate(Count("pk"), Min("due_at")):
         where = f' in the queue "{queue}"' if queue else ""
-        age = timedelta(seconds=round((now - oldest).total_seconds()))
         yield Problem(
-            f"{_jobs(count)} overdue{where}, the oldest by {age}.",
+            f"{_jobs(count)} overdue{where}, the oldest by {_age(now - oldest)}.",
             "The sweep is not running, or no worker is keeping up. Check Celery beat and the "
             "workers, or run `manage.py statekit run --watch`.",
         )
@@ -55,6 +58,24 @@ def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
 
 def _jobs(count: int) -> str:
     return "1 job is" if count == 1 else f"{count:,} jobs are"
+
+
+def sweep_problems(db: str, grace: timedelta) -> Iterator[Problem]:
+    """Without the sweep, a timer beyond the horizon never fires, though none may be late yet."""
+    if not has_broker() or current_app.conf.task_always_eager:
+        return
+    now, last = clock.read(db), last_beat(db)
+    cutoff = now - max(grace, timedelta(seconds=3 * options().SWEEP_INTERVAL))
+    hint = "Check that Celery beat is running, and that a worker takes its tasks."
+    waiting = all_rows(Job, db).filter(lane__in=Job.Lane.values, due_at__gt=now)
+    if last and last < cutoff:
+        yield Problem(f"The sweep is not running: it last ran {_age(now - last)} ago.", hint)
+    elif not last and waiting.filter(created_at__lt=cutoff).exists():
+        yield Problem("The sweep is not running: it has never run, and jobs are waiting.", hint)
+
+
+def _age(length: timedelta) -> timedelta:
+    return timedelta(seconds=round(length.total_seconds()))
 
 
 def schedule_problems() -> Iterator[Problem]:
