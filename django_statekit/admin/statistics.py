@@ -7,7 +7,18 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from django.db import connections
-from django.db.models import CharField, Count, F, Max, Min, QuerySet, UUIDField, Value
+from django.db.models import (
+    BinaryField,
+    CharField,
+    Count,
+    F,
+    Func,
+    Max,
+    Min,
+    QuerySet,
+    UUIDField,
+    Value,
+)
 from django.db.models.functions import Cast, Floor, Ln, Replace
 
 from django_statekit.runtime.binding import Binding
@@ -17,6 +28,7 @@ from django_statekit.tables import Entry
 # bands that are each 2% wider than the last instead.
 _BANDS_PER_E = 50
 _SHORTEST = 0.001
+_KEY_BYTES = 500  # MySQL treats a string of over 512 as it does a text column.
 
 
 class Band(NamedTuple):
@@ -54,15 +66,29 @@ def entries_of(binding: Binding, rows: QuerySet[Any], since: datetime | None) ->
     return entries.alias(key=object_id).filter(key__in=rows.values(statekit_key=key))
 
 
+def _groups(entries: QuerySet[Entry]) -> Iterable[tuple[Any, ...]]:
+    """Source, event, target and band, then the count and the shortest and longest stay."""
+    step = ("source", "event", "target")
+
+    def grouped_by(*columns: Any) -> Iterable[tuple[Any, ...]]:
+        band = Floor(Ln(F("stayed") + _SHORTEST) * _BANDS_PER_E)
+        figures = {"count": Count("*"), "shortest": Min("stayed"), "longest": Max("stayed")}
+        return entries.values_list(*columns, band).annotate(**figures)
+
+    if connections[entries.db].vendor == "mysql":
+        # It groups text columns on disk, and one short string of bytes in memory.
+        joined = "CONVERT(CONCAT_WS(CHAR(0 USING utf8mb4), %(expressions)s) USING utf8mb4)"
+        template = f"SUBSTR(CAST({joined} AS BINARY), 1, {_KEY_BYTES})"
+        groups = list(grouped_by(Func(*step, template=template, output_field=BinaryField())))
+        if all(len(key) < _KEY_BYTES for key, *_ in groups):
+            return [(*key.decode().split("\0"), *figures) for key, *figures in groups]
+    return grouped_by(*step)
+
+
 def activity(entries: QuerySet[Entry]) -> Activity:
-    groups = (
-        entries.annotate(band=Floor(Ln(F("stayed") + _SHORTEST) * _BANDS_PER_E))
-        .values_list("source", "event", "target", "band")
-        .annotate(count=Count("*"), shortest=Min("stayed"), longest=Max("stayed"))
-    )
     transitions: Counter[tuple[str, str, str]] = Counter()
     bands: dict[str, dict[float, list[Band]]] = defaultdict(lambda: defaultdict(list))
-    for source, event, target, band, count, shortest, longest in groups:
+    for source, event, target, band, count, shortest, longest in _groups(entries):
         transitions[source, event, target] += count
         if band is not None:
             bands[source][band].append(Band(count, shortest, longest))

@@ -68,6 +68,16 @@ def test_percentiles_are_within_two_percent():
     assert activity(Entry.objects.all()).stays["a"] == pytest.approx(exact, rel=0.02)
 
 
+@pytest.mark.parametrize("stem", ["é\n📦", "é" * 300], ids=["short", "long"])
+def test_names_that_differ_only_at_the_end_are_counted_apart(stem):
+    steps = [("", stem, "a"), ("", stem, "b"), ("a", stem, "b")]
+    Entry.objects.bulk_create(
+        Entry(version=n, source=source, event=event, target=target, created_at=timezone.now())
+        for n, (source, event, target) in enumerate(steps * 2)
+    )
+    assert activity(Entry.objects.all()).transitions == dict.fromkeys(steps, 2)
+
+
 def test_it_covers_only_the_rows_that_the_admin_shows(admin_client):
     for name in ("admin", "hidden"):
         Order.objects.create(customer=name).send("checkout")
