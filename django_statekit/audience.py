@@ -1,10 +1,12 @@
-"""What outside callers may see of a row and its history. REST and sockets both ask here."""
+"""What outside callers may see of a row and its history. Admin, REST and sockets ask here."""
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, NamedTuple, NotRequired
 
 from django.db.models import Model
+from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
@@ -43,10 +45,10 @@ class Page(NamedTuple):
     last: int  # the version to read on from
 
 
-def may_view(user: Any, instance: Model) -> bool:
+def may_view(user: Any, model: type[Model], instance: Model | None = None) -> bool:
     """As in Django's admin, whoever may change a row may also view it."""
     return any(
-        access.has_permission(user, access.model_permission(type(instance), action), instance)
+        access.has_permission(user, access.model_permission(model, action), instance)
         for action in ("view", "change")
     )
 
@@ -91,6 +93,16 @@ def show_entry(machine: Machine, entry: Entry, payloads: bool | Collection[str])
     if is_among(entry.event, access.public_events(machine) if payloads is True else payloads or ()):
         shown["payload"] = as_json(entry.payload)
     return shown
+
+
+@lru_cache(maxsize=1024)
+def payload_schema(machine: Machine, event: str) -> dict[str, Any]:
+    """JSON Schema. It is empty if any value will do, or if the type cannot be described."""
+    declared = machine.events[event].payload
+    try:
+        return {} if declared is None else TypeAdapter(declared).json_schema()
+    except PydanticUserError:
+        return {}
 
 
 def is_among(name: str, shared: Collection[str]) -> bool:

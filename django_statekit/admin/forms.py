@@ -5,8 +5,8 @@ from typing import Any
 
 from django import forms
 from django.utils.translation import gettext_lazy as _
-from pydantic import PydanticUserError, TypeAdapter
 
+from django_statekit.audience import payload_schema
 from django_statekit.charts.errors import EventRefused
 from django_statekit.charts.machine import Machine
 from django_statekit.charts.names import humanize
@@ -97,13 +97,9 @@ def _field_name(name: str | None) -> str:
 @lru_cache(maxsize=1024)
 def _parts(machine: Machine, event: str) -> dict[str | None, Schema]:
     """The schema of each field of a payload, or under None that of a payload with no fields."""
-    declared = machine.events[event].payload
-    if declared is None:
+    if machine.events[event].payload is None:
         return {}
-    try:
-        schema = TypeAdapter(declared).json_schema()
-    except PydanticUserError:
-        schema = {}
+    schema = payload_schema(machine, event)
     whole = _flatten(schema, schema)
     if not whole.get("properties") or whole["nullable"]:
         return {None: whole | {"title": _("Payload"), "required": True}}

@@ -12,7 +12,6 @@ from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import ValidationError
 from django.db import router
 from django.db.models import Q, QuerySet
-from django.forms import Media
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
 from django.utils.http import urlencode
@@ -20,10 +19,12 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
+from django_statekit.audience import may_view
 from django_statekit.charts.values import conceal, decode
 from django_statekit.runtime import access, clock
 from django_statekit.runtime.binding import Binding, all_bindings, find_binding
 from django_statekit.runtime.databases import candidate_databases, is_served
+from django_statekit.runtime.lifecycle import RECHECK
 from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
 from django_statekit.runtime.paging import key_chunks
 from django_statekit.runtime.record import own_data
@@ -31,6 +32,7 @@ from django_statekit.tables import Job
 
 from . import pages, wording
 from .bulk import Leftovers
+from .counting import LongList
 from .forms import ReasonForm
 
 if TYPE_CHECKING:
@@ -90,11 +92,16 @@ class ConditionFilter(_Choice):
         ]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
-        overdue = Q(due_at__lt=clock.estimate(queryset.db) - _GRACE)
+        now = clock.estimate(queryset.db)
+        # The status has no index. Lanes and due times do, and leave out the timers that wait.
+        lanes = Q(lane__in=Job.Lane.values)
+        failed = lanes & Q(status=Job.Status.FAILED, due_at=None)
+        parked = lanes & Q(status=Job.Status.PARKED, due_at__lt=now + RECHECK + _GRACE)
+        overdue = lanes & Q(due_at__lt=now - _GRACE)
         conditions = {
-            "trouble": Q(status__in=_STUCK) | overdue,
-            "failed": Q(status=Job.Status.FAILED),
-            "parked": Q(status=Job.Status.PARKED),
+            "trouble": failed | parked | overdue,
+            "failed": failed,
+            "parked": parked,
             "overdue": overdue,
             "retrying": Q(status=Job.Status.PENDING) & ~Q(last_error=""),
             "unfinished": ~Q(status__in=Job.FINISHED),
@@ -120,7 +127,7 @@ def _databases() -> list[str]:
     return candidate_databases() or ["default"]
 
 
-class JobAdmin(_ModelAdmin):
+class JobAdmin(LongList, _ModelAdmin):
     """Errors and payloads are shown, and jobs acted on, only where the user may view the row."""
 
     list_display = ("job", "row", "condition", "due", "attempts", "error")
@@ -132,12 +139,7 @@ class JobAdmin(_ModelAdmin):
     actions = ("retry", "discard")
     ordering = ("-id",)
     show_facets = admin.ShowFacets.NEVER
-    show_full_result_count = False
     change_form_template = "statekit/admin/job.html"
-
-    @property
-    def media(self) -> Media:
-        return super().media + pages.STYLES
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -201,8 +203,7 @@ class JobAdmin(_ModelAdmin):
         site, model = self.admin_site, binding.subclass(label)
         registered = next(filter(site.is_registered, (model, binding.model)), None)
         if registered is None:
-            permissions = (access.model_permission(model, action) for action in ("view", "change"))
-            is_visible = any(access.has_permission(request.user, p) for p in permissions)
+            is_visible = may_view(request.user, model)
             for job in jobs:
                 job.is_visible = is_visible
             return

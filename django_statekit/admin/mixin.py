@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.options import TO_FIELD_VAR
 from django.contrib.admin.utils import flatten, flatten_fieldsets, unquote
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
-from django.forms import BaseForm, Media
+from django.db.models.constants import LOOKUP_SEP
+from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
@@ -19,18 +20,14 @@ from django_statekit.runtime.binding import Binding, binding_of, bindings_of
 
 from . import pages, states
 from .bulk import SendAction
+from .counting import LongList
 from .overview import overview, overview_title
 from .panel import Panel
 from .permissions import may_send_in_bulk
 from .submission import Submission, button_in, edited_parts, submission_of
 
-if TYPE_CHECKING:
-    _ModelAdmin = admin.ModelAdmin[Any]
-else:
-    _ModelAdmin = object
 
-
-class StateMachineAdminMixin(_ModelAdmin):
+class StateMachineAdminMixin(LongList):
     """Put it before `ModelAdmin`. It serves every `StateField` of the model."""
 
     def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
@@ -46,10 +43,6 @@ class StateMachineAdminMixin(_ModelAdmin):
                 self.actions = [*self.actions, action]
                 allowed = partial(may_send_in_bulk, self, binding.machine, event)
                 setattr(self, f"has_{action.__name__}_permission", allowed)
-
-    @property
-    def media(self) -> Media:
-        return super().media + pages.STYLES
 
     def get_urls(self) -> list[URLPattern]:
         prefix = f"{self.opts.app_label}_{self.opts.model_name}"
@@ -85,19 +78,22 @@ class StateMachineAdminMixin(_ModelAdmin):
         ]
         return [item for item in ours.values() if item not in listed] + listed
 
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        # Django allows any column of the model, and a filter on the context would reveal it.
+        if lookup.split(LOOKUP_SEP)[0] in (binding.data_field.name for binding in self._bindings):
+            return False
+        return super().lookup_allowed(lookup, value, request)
+
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
     ) -> HttpResponse:
-        response = super().changelist_view(request, extra_context)
-        if "cl" in (getattr(response, "context_data", None) or ()):
-            links = {
-                pages.admin_url(self.admin_site, self.model, f"{b.name}_overview"): (
-                    overview_title(self.model, b)
-                )
-                for b in self._bindings
-            }
-            pages.extend(response, "change_list", statekit_overviews=links)
-        return response
+        site, model = self.admin_site, self.model
+        links = {
+            pages.admin_url(site, model, f"{b.name}_overview"): overview_title(model, b)
+            for b in self._bindings
+        }
+        context = {"statekit_overviews": links, **(extra_context or {})}
+        return super().changelist_view(request, context)
 
     def get_readonly_fields(self, request: HttpRequest, obj: Model | None = None) -> list[Any]:
         """A state that `fields` or `fieldsets` names is read-only, since only events move it."""

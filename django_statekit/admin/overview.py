@@ -10,7 +10,6 @@ from django.db.models import F, FloatField, Model, QuerySet
 from django.db.models.functions import Cast
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
-from django.utils.formats import number_format
 from django.utils.http import urlencode
 from django.utils.text import capfirst
 from django.utils.translation import gettext, ngettext
@@ -22,6 +21,7 @@ from django_statekit.runtime import clock
 from django_statekit.runtime.binding import Binding, bindings_of
 
 from . import states, statistics, wording
+from .counting import count_values
 from .pages import admin_url, page
 
 _OLDEST = 3
@@ -47,14 +47,14 @@ def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -
     now = clock.estimate(rows.db)
     period = request.GET.get("period", "")
     period = period if period in _PERIODS else "week"
-    census = states.census(binding, rows)
+    census = states.census(binding, count_values(rows, binding.name))
     listing = admin_url(admin.admin_site, admin.model, "changelist")
     nodes = states.states_of(machine)
     current = [
         {
             "indent": states.indent(node),
             "label": node.label,
-            "count": _number(census.by_path[node.path]),
+            "count": wording.number(census.by_path[node.path]),
             "url": f"{listing}?{urlencode({f'{binding.name}__matches': node.path})}",
             "oldest": _oldest(admin, binding, rows, node, now) if census.by_path[node.path] else [],
         }
@@ -63,13 +63,15 @@ def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -
     current += [
         {
             "label": states.badge(machine, value),
-            "count": _number(count),
+            "count": wording.number(count),
             "url": f"{listing}?{urlencode({f'{binding.name}__exact': value})}",
         }
         for value, count in sorted(census.stranded.items())
     ]
     counts = {node.path: count for node in nodes if (count := census.by_path[node.path])}
-    notes = {path: ngettext("%s row", "%s rows", n) % _number(n) for path, n in counts.items()}
+    notes = {
+        path: ngettext("%s row", "%s rows", n) % wording.number(n) for path, n in counts.items()
+    }
     return page(
         admin,
         request,
@@ -124,7 +126,7 @@ def _history(
     stays = [
         {
             "state": states.badge(machine, value),
-            "count": _number(stay.stays),
+            "count": wording.number(stay.stays),
             "median": wording.duration(stay.median),
             "p95": wording.duration(stay.p95),
         }
@@ -136,13 +138,9 @@ def _history(
             "source": machine.label(source) if source else "",
             "event": labels.get(event, event),
             "target": machine.label(target),
-            "count": _number(count),
+            "count": wording.number(count),
             "share": f"{count / most:.3f}",
         }
         for (source, event, target), count in activity.transitions.most_common()
     ]
     return {"stays": stays, "transitions": transitions}
-
-
-def _number(count: int) -> str:
-    return number_format(count, use_l10n=True, force_grouping=True)

@@ -10,6 +10,7 @@ from django.db.models import Model
 from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext as _
 
+from django_statekit.audience import whole_number
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.placing import FORCED
 from django_statekit.models import Handle
@@ -175,8 +176,7 @@ class Panel:
         """Newest first, paged by version so that a long history costs no more than a short one."""
         machine, latest = self.binding.machine, self.handle.version
         parameter = f"{self.binding.name}-until"
-        asked = self.request.GET.get(parameter, "")
-        until = min(int(asked), latest) if asked.isdecimal() and len(asked) < 19 else latest
+        until = min(whole_number(self.request.GET.get(parameter, "")) or latest, latest)
         entries = list(self.handle.history().filter(version__lte=until).reverse()[: PAGE + 1])
         labels = wording.event_labels(machine)
 

@@ -1,12 +1,12 @@
 """Showing states: badges, the tree with its counts, the diagram and the list filter."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from django.contrib.admin import FieldListFilter, ShowFacets
 from django.contrib.admin.views.main import ChangeList
-from django.db.models import Count, QuerySet
+from django.db.models import QuerySet
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
 from django.utils.translation import gettext as _
@@ -16,9 +16,11 @@ from django_statekit.charts.machine import Machine
 from django_statekit.charts.nodes import Node
 from django_statekit.runtime.binding import Binding, all_rows, binding_of
 
+from . import counting
+
 
 class Census(NamedTuple):
-    by_path: Counter[str]  # a row counts for each of its active states, parents included
+    by_path: Counter[str]  # a row counts for each of its active states, parents included; "" is all
     stranded: dict[str, int]  # by stored value
 
 
@@ -67,18 +69,20 @@ def plain_rows(rows: QuerySet[Any]) -> QuerySet[Any]:
     return rows.order_by()
 
 
-def census(binding: Binding, rows: QuerySet[Any]) -> Census:
-    found = Census(Counter(), {})
-    for value, count in plain_rows(rows).values_list(binding.name).annotate(statekit=Count("*")):
-        if configuration := binding.machine.configurations.parse(value or ""):
-            found.by_path.update(dict.fromkeys(configuration.paths, count))
-        else:
-            found.stranded[value] = count
-    return found
+def census(binding: Binding, counts: Iterable[tuple[str | None, int]]) -> Census:
+    """From the number of rows that hold each stored value."""
+    parts, stranded = defaultdict(list), {}
+    for value, count in counts:
+        configuration = binding.machine.configurations.parse(value or "")
+        for path in configuration.paths if configuration else [""]:
+            parts[path].append(count)
+        if not configuration:
+            stranded[str(value)] = count
+    return Census(Counter({path: counting.total(each) for path, each in parts.items()}), stranded)
 
 
 class StateFilter(FieldListFilter):
-    """A parent state stands for everything inside it. All the counts take one query."""
+    """A parent state stands for everything inside it."""
 
     def expected_parameters(self) -> list[str | None]:
         return [f"{self.field_path}__matches", f"{self.field_path}__exact"]
@@ -89,16 +93,19 @@ class StateFilter(FieldListFilter):
         counted = changelist.model_admin.show_facets is not ShowFacets.NEVER
         found = Census(Counter(), {})
         if counted:
-            found = census(binding, changelist.get_queryset(self.request, [*parameters]))
+            rows = plain_rows(changelist.get_queryset(self.request, [*parameters]))
+            # Under another filter, the state's index would save nothing.
+            tally = counting.count_values if rows.query.where else counting.count_values_up_to_cap
+            found = census(binding, tally(rows, binding.name))
 
         def choice(label: str, count: int, chosen: dict[str, str]) -> dict[str, Any]:
             return {
                 "selected": self.used_parameters == {k: [v] for k, v in chosen.items()},
                 "query_string": changelist.get_query_string(chosen, parameters),
-                "display": f"{label} ({count})" if counted else label,
+                "display": f"{label} ({count!s})" if counted else label,
             }
 
-        yield choice(_("All"), found.by_path[""] + sum(found.stranded.values()), {})
+        yield choice(_("All"), found.by_path[""], {})
         for node in states_of(binding.machine):
             label = f"{indent(node)}{node.label}"
             yield choice(label, found.by_path[node.path], {matches: node.path})

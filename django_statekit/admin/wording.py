@@ -4,6 +4,7 @@ import json
 from datetime import datetime
 from typing import Any
 
+from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
 from django_statekit.charts.machine import CREATED, Machine
@@ -61,6 +62,10 @@ def as_json(value: Any) -> str:
         return [*map(with_text_keys, part)] if isinstance(part, list) else part
 
     return json.dumps(with_text_keys(value), ensure_ascii=False, default=str)
+
+
+def number(count: int) -> str:
+    return number_format(count, use_l10n=True, force_grouping=True)
 
 
 def duration(seconds: float) -> str:

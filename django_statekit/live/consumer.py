@@ -72,7 +72,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
 
     def may_view(self, user: Any, instance: Model) -> bool:
         """By default, whoever holds the model's view or change permission."""
-        return audience.may_view(user, instance)
+        return audience.may_view(user, type(instance), instance)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         try:

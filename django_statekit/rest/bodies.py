@@ -1,13 +1,11 @@
 """What the endpoints answer. The OpenAPI schema is made from these types."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any, Literal, NotRequired
 
-from pydantic import PydanticUserError, TypeAdapter
 from typing_extensions import TypedDict
 
-from django_statekit.audience import HistoryEntry, Position, as_json, show_state
+from django_statekit.audience import HistoryEntry, Position, as_json, payload_schema, show_state
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.machine import Machine
 from django_statekit.charts.nodes import Kind, owner_of
@@ -149,13 +147,3 @@ def _transitions(machine: Machine) -> Iterator[ChartTransition]:
                     "event": event,
                     "guarded": branch.guard is not None,
                 }
-
-
-@lru_cache(maxsize=1024)
-def payload_schema(machine: Machine, event: str) -> dict[str, Any]:
-    """JSON Schema. It is empty if any value will do, or if the type cannot be described."""
-    declared = machine.events[event].payload
-    try:
-        return {} if declared is None else TypeAdapter(declared).json_schema()
-    except PydanticUserError:
-        return {}

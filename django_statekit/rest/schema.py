@@ -13,6 +13,7 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter
 from pydantic import TypeAdapter
 
+from django_statekit.audience import payload_schema
 from django_statekit.charts.errors import EventRefused
 from django_statekit.runtime.access import public_events
 from django_statekit.runtime.binding import Binding
@@ -165,7 +166,7 @@ class _Operations(AutoSchema):
             words.add(word.lower())
             choices = [
                 to_openapi(
-                    bodies.payload_schema(binding.machine, event),
+                    payload_schema(binding.machine, event),
                     _camel(binding.label) + _camel(event) + str(word.count("_") or ""),
                     components,
                 )

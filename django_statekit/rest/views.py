@@ -70,7 +70,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     def machine_history(self, request: Request, **kwargs: Any) -> Response:
         """The row's steps, oldest first."""
         handle = Handle(self._binding(), self._row())
-        if not audience.may_view(request.user, handle.instance):
+        if not audience.may_view(request.user, type(handle.instance), handle.instance):
             raise exceptions.PermissionDenied("You do not have permission to read this history.")
         limit = min(reading.number(request, "limit", PAGE_SIZE, 1), LARGEST_PAGE)
         page = audience.read_history(handle, reading.number(request, "after", 0, 0), limit)
@@ -96,10 +96,11 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         handle = Handle(self._binding(), self._row())
         row = handle.instance
         self._require_permission(handle.binding, event, row)
+        payload = reading.payload(request)
         try:
             entry = handle.send(
                 event,
-                reading.payload(request),
+                payload,
                 actor=request.user,
                 key=reading.idempotency_key(request),
                 reason=request.query_params.get("reason", ""),
@@ -111,6 +112,8 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
                 raise
             raise Http404 from None
         except errors.DOES_NOT_FIT as error:
+            if payload is None:
+                raise  # The caller gave no value, so the fault is the project's.
             log_error(f'"{event}" on {handle.binding.label} could not be stored', error)
             message = f'"{event}" was not applied: its values do not fit where they are stored.'
             raise EventRefused(message, "invalid_payload") from None
@@ -129,7 +132,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             raise errors.BadRequest("If-Match names one row's version. Send to that row instead.")
         asked, key = reading.bulk_request(request), reading.idempotency_key(request)
         rows, refused = self._rows_open_to(binding, event, asked.ids)
-        if not rows and all(each["code"] == "not_permitted" for each in refused.values()):
+        if not rows and any(each["code"] == "not_permitted" for each in refused.values()):
             message = f'You do not have permission to send "{event}" to any of these rows.'
             raise EventRefused(message, "not_permitted")
         binding.machine.parse(event, asked.payload)

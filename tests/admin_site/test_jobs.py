@@ -34,6 +34,13 @@ def test_it_opens_on_failed_and_overdue_work(admin_client, failed_job, clock):
     assert listed(admin_client, q=failed_job.object_id) == {"invocation"}
 
 
+def test_a_parked_job_needs_attention(admin_client, clock):
+    Order.objects.create(state="awaiting_payment")
+    Order.objects.update(state="gone")
+    clock.advance(timedelta(minutes=30))
+    assert listed(admin_client) == listed(admin_client, show="parked") == {"timer"}
+
+
 def test_retry_runs_it_again_and_is_recorded(staff, failed_job, clock):
     Order.objects.update(note="")
     client = staff("change_job", "view_order")

@@ -1,6 +1,9 @@
 import pytest
 from django.contrib.admin import ShowFacets
 
+from django_statekit.admin import counting
+from django_statekit.admin.counting import count_values_up_to_cap
+
 from .models import Document, Line, Order, Voucher
 from .pages import CUSTOM_ORDERS, ORDERS, act, ask, inputs, said, state, text
 from .urls import BareAdmin, bare, custom
@@ -72,12 +75,70 @@ def test_it_joins_a_projects_own_options(admin_client):
 @pytest.mark.parametrize("rows", [1, 40])
 def test_the_query_count_is_fixed(admin_client, django_assert_num_queries, monkeypatch, rows):
     Order.objects.bulk_create([Order() for _ in range(rows)])
-    # The session, the user, two counts and the page are Django's own.
+    # The session, the user, the count and the page are Django's own.
     with django_assert_num_queries(6):
         admin_client.get(ORDERS)
     monkeypatch.setattr(BareAdmin, "show_facets", ShowFacets.NEVER)
-    with django_assert_num_queries(5):
+    with django_assert_num_queries(4):
         admin_client.get(ORDERS)
+
+
+@pytest.fixture
+def long_list(monkeypatch):
+    monkeypatch.setattr(counting, "CAP", 4)
+    monkeypatch.setattr(BareAdmin, "list_per_page", 2)
+    monkeypatch.setattr(BareAdmin, "list_max_show_all", 2)
+    return make(*["cart"] * 7, *["expired"] * 4, "fulfilment.packing", *["on_hold"] * 5)
+
+
+def test_counts_stop_at_the_cap_and_say_so(admin_client, long_list):
+    Order.objects.filter(pk=long_list[0].pk).update(state="gone")
+    page = text(admin_client.get(ORDERS))
+    for shown in ("Select all 4+ orders", "All (4+) Cart (4+)", "Fulfilment (1)", "Expired (4)"):
+        assert shown in page
+    assert "On hold (4+)" in page
+    assert "Not in the chart: gone (1)" in page
+    assert "Cart (6)" in text(admin_client.get(ORDERS, {"items": 1}))
+    everything = ask(admin_client, ORDERS, "send-state-checkout", long_list[:1], everything=True)
+    assert "Selected: 17 orders" in text(everything)
+
+
+@pytest.mark.parametrize("cap", [1, 3, 4, 5, 11, 17])
+def test_a_count_is_exact_unless_it_is_past_the_cap(long_list, monkeypatch, cap):
+    monkeypatch.setattr(counting, "CAP", cap)
+    exact = {"cart": 7, "expired": 4, "fulfilment.packing": 1, "on_hold": 5}
+    found = [(value, str(n)) for value, n in count_values_up_to_cap(Order.objects.all(), "state")]
+    assert sorted(found) == [(v, f"{cap}+" if n > cap else str(n)) for v, n in exact.items()]
+
+
+def test_paging_reaches_every_row_past_the_cap(admin_client, long_list):
+    seen = set()
+    for number in range(1, 10):
+        page = admin_client.get(ORDERS, {"p": number})
+        assert (f'href="?p={number + 1}"' in page.text) == (number < 9)
+        seen |= listed(page)
+    assert seen == {row.pk for row in long_list}
+    assert "17 orders" in text(page)
+    for beyond in (10, -1, "9" * 18, "9" * 30):
+        assert admin_client.get(ORDERS, {"p": beyond}).url == f"{ORDERS}?e=1"
+
+
+def test_a_capped_count_reads_well_with_thousand_separators(admin_client, settings, monkeypatch):
+    settings.USE_THOUSAND_SEPARATOR = True
+    monkeypatch.setattr(counting, "count_up_to", lambda rows, limit: counting.Capped(limit + 1))
+    make("cart")
+    assert text(admin_client.get(CUSTOM_ORDERS)).count("10,000+") == 4
+
+
+def test_the_context_cannot_be_probed_with_a_filter(staff):
+    viewer = staff("view_order", "view_document")
+    for listing, lookup in (
+        (ORDERS, "state_data__context__card__startswith"),
+        (ORDERS, "state_data__icontains"),
+        (ORDERS, "line__order__state_data__icontains"),
+        ("/bare/admin_site/document/", "billing_data__context__has_key"),
+    ):
+        assert viewer.get(listing, {lookup: "4"}).status_code == 400
 
 
 def test_a_bulk_action_asks_first_then_sums_up(admin_client):

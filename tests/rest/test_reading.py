@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from base64 import b64decode
 from datetime import datetime, timedelta
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
-from rest_framework import serializers
+from rest_framework import filters, pagination, serializers
 
 from django_statekit.models import Entry
 from django_statekit.testing import place
@@ -144,6 +146,22 @@ def test_nothing_private_shows_by_default(api, eventful, accept):
             text = call(f"/tickets/{path}", headers={"Accept": accept}).text
             for private in ("-secret", "hidden_hook", "state_data", "billing_data"):
                 assert private not in text
+
+
+def test_ordering_by_any_field_keeps_the_context_out_of_the_cursor(api, ticket, monkeypatch):
+    class OneByOne(pagination.CursorPagination):
+        page_size, ordering = 1, "code"
+
+    Ticket.objects.create(pk="u", owner="bob")
+    monkeypatch.setattr(Tickets, "filter_backends", [filters.OrderingFilter])
+    monkeypatch.setattr(Tickets, "ordering_fields", "__all__", raising=False)
+    monkeypatch.setattr(Tickets, "pagination_class", OneByOne)
+
+    def cursor(ordering):
+        following = api.get("/tickets/", {"ordering": ordering}).json()["next"]
+        return b64decode(parse_qs(urlsplit(following).query)["cursor"][0])
+
+    assert (cursor("-state_data"), cursor("-owner")) == (b"p=t", b"p=bob")
 
 
 @pytest.mark.parametrize("shared", [True, ["note.add"]])

@@ -1,7 +1,7 @@
 from datetime import timedelta
 
 import pytest
-from django.db import connection
+from django.db import IntegrityError, connection
 from django.test.client import MULTIPART_CONTENT
 from rest_framework.decorators import action
 from rest_framework.routers import DefaultRouter
@@ -208,6 +208,23 @@ def test_a_chunked_body_is_not_taken_for_an_empty_one(api, ticket):
 def test_a_value_that_its_column_cannot_hold_is_refused(api, ticket):
     response = api.post("/tickets/t/events/retitle/", f'"{"x" * 21}"')
     assert response.status_code == (200 if connection.vendor == "sqlite" else 400)
+
+
+def test_a_database_error_is_the_callers_only_if_they_sent_a_payload(api, ticket, monkeypatch):
+    def save(*args, **kwargs):
+        raise IntegrityError("error-secret")
+
+    monkeypatch.setattr("django_statekit.models.Handle.send", save)
+    response = api.post("/tickets/t/events/retitle/", '"taken"')
+    assert outcome(response) == (400, "invalid_payload")
+    assert "error-secret" not in response.text
+    with pytest.raises(IntegrityError):
+        api.post("/tickets/t/events/close/")
+
+
+def test_bulk_is_forbidden_even_if_some_ids_are_unknown(anonymous, order):
+    response = anonymous.post("/orders/events/checkout/", {"ids": [1, 2]})
+    assert outcome(response) == (403, "not_permitted")
 
 
 def test_bad_keys_and_reasons(api, ticket):
