@@ -9,6 +9,7 @@ from shop.webhooks import bank_webhook
 from .views import home
 
 router = DefaultRouter()
+router.include_format_suffixes = False
 router.register("orders", OrderViewSet)
 router.register("shipments", ShipmentViewSet)
 
