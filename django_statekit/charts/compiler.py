@@ -12,7 +12,7 @@ from django_statekit.middleware import Middleware, check_middleware
 from django_statekit.retry import Retry, as_timedelta
 
 from . import limits
-from .definition import At, BaseState, Final, History, Invoke, Parallel, State, To
+from .definition import At, BaseState, Final, History, Invoke, Parallel, SparingTo, State, To
 from .errors import ChartError, suggestion
 from .names import duration_name, function_name, humanize, name_problem, plain
 from .nodes import (
@@ -80,7 +80,7 @@ def _kind(definition: BaseState | History) -> Kind:
 class _Compiler:
     def __init__(self, name: str, middleware: Sequence[Middleware], imported: bool) -> None:
         self.name = name
-        self.middleware = tuple(middleware)
+        self.middleware = self.checked("its middleware", *listed(middleware))
         self.imported = imported
         self.nodes: dict[str, Node] = {}
         self.timers: dict[str, Timer] = {}
@@ -268,10 +268,12 @@ class _Compiler:
                 self.functions(node, "a guard", [to.guard])
             actions = self.functions(node, "an action", to.do)
             reenter = node in targets if to.reenter is None else to.reenter
-            chosen = bool(to.reenter) and not self.imported
-            found.append(
-                Transition(node, event, targets, to.guard, actions, reenter, to.description, chosen)
+            transition = Transition(
+                node, event, targets, to.guard, actions, reenter, to.description
             )
+            transition.reenters_by_choice = bool(to.reenter) and not self.imported
+            transition.sparing = isinstance(to, SparingTo)
+            found.append(transition)
         return tuple(found)
 
     def add_internal(self, node: Node, event: str, what: str, value: Any) -> None:
@@ -284,6 +286,13 @@ class _Compiler:
             return as_timedelta(value)
         except (TypeError, ValueError) as error:
             self.fail(f"{what} of {node} cannot be used: {error}")
+
+    def checked(self, what: str, *middleware: Middleware) -> tuple[Middleware, ...]:
+        try:
+            check_middleware(middleware)
+        except ValueError as error:
+            self.fail(f"{what} cannot be used: {error}")
+        return middleware
 
     def add_timer(self, node: Node, delay: Any, transitions: Any) -> Timer:
         if callable(delay):
@@ -324,11 +333,8 @@ class _Compiler:
         timeout = self.duration(node, f'the timeout of "{label}"', invoke.timeout)
         if not timeout:
             self.fail(f'the timeout of "{label}" in {node} must be more than zero.')
-        middleware = (*self.middleware, *listed(invoke.middleware))
-        try:
-            check_middleware(middleware)
-        except ValueError as error:
-            self.fail(f'the middleware of "{label}" in {node} cannot be used: {error}')
+        what = f'the middleware of "{label}" in {node}'
+        middleware = self.checked(what, *self.middleware, *listed(invoke.middleware))
         done, failed = (internal_event(kind, node.path, label) for kind in ("result", "error"))
         invocation = Invocation(name, node, done, failed, invoke, timeout, middleware, label)
         self.invocations[name] = invocation

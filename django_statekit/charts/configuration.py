@@ -254,6 +254,12 @@ def entry_set(
     return visited[1:] if domain else visited
 
 
+def _common_state(nodes: Sequence[Node]) -> Node:
+    """The innermost state that is, or holds, each of these."""
+    lineage = (nodes[0], *nodes[0].ancestors())
+    return next(up for up in lineage if all(up is node or up.contains(node) for node in nodes))
+
+
 class _WatchedMemory(dict[str, Sequence[str]]):
     """Notes whether a plan depends on it, and so holds only this once."""
 
@@ -277,7 +283,13 @@ class _Planner:
             selected = [transition for transition in selected if transition.source not in hidden]
         domains = {transition: self.domain(transition) for transition in selected}
         taken = self.without_conflicts(domains)
-        leaving = {node for t in taken if t.targets for node in self.exit_set(domains[t])}
+        moves = [(t, domains[t], *self.spared(t, domains[t])) for t in taken if t.targets]
+        leaving = {
+            node
+            for _, domain, _, staying in moves
+            for node in self.exit_set(domain)
+            if node not in staying
+        }
         exited = sorted(leaving, key=_document_order, reverse=True)
         remembered = {
             history.path: self.to_remember(node, history)
@@ -287,9 +299,9 @@ class _Planner:
         self.memory.update(remembered)
         entered = {
             node
-            for transition in taken
-            if transition.targets
-            for node in entry_set(self.chart, domains[transition], transition.targets, self.memory)
+            for transition, domain, kept, staying in moves
+            for node in entry_set(self.chart, domain, (*transition.targets, *kept), self.memory)
+            if node not in staying
         }
         target = self.source.family.of(set(self.source.nodes).difference(exited) | entered)
         actions = tuple(action for transition in taken for action in transition.actions)
@@ -309,6 +321,22 @@ class _Planner:
     def exit_set(self, domain: Node | None) -> tuple[Node, ...]:
         return self.source.inside(domain) if domain else self.source.nodes
 
+    def spared(self, transition: Transition, domain: Node | None) -> tuple[list[Node], set[Node]]:
+        """The states in the domain that regions keep, and those that are not even restarted."""
+        if not transition.sparing:
+            return [], set()
+        source = transition.source
+        targets = effective_targets(self.chart, transition.targets, self.memory)
+        active = set(self.exit_set(domain))
+        beside = [node for node in active if all(map(node.can_coexist, targets))]
+        staying = active.intersection(entry_set(self.chart, domain, targets + beside, {}))
+        for target in transition.targets if transition.reenter else ():
+            # XState 4 restarts a target that holds the source, or a source that comes first.
+            top = target if target.contains(source) else source
+            if top.order <= target.order:
+                staying -= {top, *self.source.inside(top)}
+        return beside, staying
+
     def without_conflicts(self, domains: dict[Transition, Node | None]) -> list[Transition]:
         """Of two that leave the same state, a descendant's wins, and otherwise the earlier."""
         taken: dict[Transition, None] = {}
@@ -316,7 +344,9 @@ class _Planner:
         leavers: list[tuple[Transition, Node]] = []
         for transition, inner in domains.items():
             domain = inner or self.chart.root
-            if not transition.targets or not domain.children:
+            if transition.sparing:
+                domain = _common_state((transition.source, *transition.targets))
+            if not transition.targets or not (domain.children or transition.reenter):
                 taken[transition] = None
                 continue
             keep = len(leavers)

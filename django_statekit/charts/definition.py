@@ -46,6 +46,10 @@ class To:
     description: str = ""
 
 
+class SparingTo(To):
+    """XState 4's transition: an active state that can stay active is not restarted."""
+
+
 @dataclass(frozen=True)
 class At:
     """A deadline that follows a date or datetime field of the row."""

@@ -65,6 +65,8 @@ class Job:
     running: Call | None = None
     uncertain: bool = False
     outcome: Succeeded | Failed | None = None
+    success: Succeeded | None = None  # of any attempt, even one that outlived its lease
+    abandoned: bool = False
 
     def fresh_call(self, **changes: Any) -> Call:
         call = self.call
@@ -161,11 +163,18 @@ class Jobs:
 
     def record(self, job: Job, call: Call, outcome: Outcome) -> None:
         if job.running is not call:
-            return  # its lease ran out, and that was its outcome
+            # Its lease ran out, so it is never applied, but a compensation must hear of it.
+            if isinstance(outcome, Succeeded) and not job.success:
+                job.success = outcome
+                if job.abandoned:
+                    self._abandon(job)
+            return
         job.running = None
         if isinstance(outcome, Postponed):
             job.attempts -= 1
-        elif not isinstance(outcome, Succeeded):
+        elif isinstance(outcome, Succeeded):
+            job.success = outcome
+        else:
             job.uncertain |= outcome.uncertain
         if isinstance(outcome, Succeeded | Failed):
             job.outcome = outcome
@@ -234,7 +243,7 @@ class Jobs:
     def _abandon(self, job: Job) -> None:
         self._retire(job)
         compensate = self._machine.chart.invocations[job.name].definition.compensate
-        success = job.outcome if isinstance(job.outcome, Succeeded) else None
+        job.abandoned, success = True, job.success
         if compensate and (success or job.uncertain):
             call = replace(job.call, result=decode(success.value) if success else None)
             undo = Job("compensation", job.name, compensate, call, job.timeout, job.middleware)

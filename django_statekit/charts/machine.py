@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
@@ -47,6 +49,18 @@ ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 CREATED = f"{INTERNAL}create"
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Loading makes many objects and little garbage. Scanning them would double a large load."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Machine:
     """A statechart. It takes the options of `State` for its root, or of `Parallel` if told to."""
 
@@ -68,7 +82,8 @@ class Machine:
             hint = suggestion(option, [*State.__dataclass_fields__, "context", "events"])
             raise ChartError(f'Machine "{self.name}" has no option "{option}".{hint}')
         definition = Parallel(**root) if parallel else State(**root)
-        self.chart = compile_chart(self.name, definition, middleware, imported)
+        with _no_collection():
+            self.chart = compile_chart(self.name, definition, middleware, imported)
         self.configurations = Configurations(self.chart)
         self.declared_context = context
         self.context_shape = context_shape(self.name, context)
@@ -101,15 +116,16 @@ class Machine:
         """Read an XState 4 or 5 config: a dict, JSON text or the path of a file."""
         kinds = {"actions": actions, "guards": guards, "services": services, "delays": delays}
         given: Kinds = {kind: {} if found is None else found for kind, found in kinds.items()}
-        reader = Reader(load(config), name, given, strict, version)
-        machine = cls(
-            reader.outline.name,
-            context=reader.context() if context is None else context,
-            events=events,
-            middleware=middleware,
-            imported=True,
-            **reader.root_options(),
-        )
+        with _no_collection():
+            reader = Reader(load(config), name, given, strict, version)
+            machine = cls(
+                reader.outline.name,
+                context=reader.context() if context is None else context,
+                events=events,
+                middleware=middleware,
+                imported=True,
+                **reader.root_options(),
+            )
         machine.chart.tolerated += reader.tolerated
         return machine
 

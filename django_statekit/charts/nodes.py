@@ -110,6 +110,7 @@ class Transition:
     reenter: bool
     description: str
     reenters_by_choice: bool = False  # written with `reenter=True`, not given it by default
+    sparing: bool = False  # see `SparingTo`
 
 
 @dataclass(eq=False, slots=True)

@@ -33,6 +33,12 @@ def check_middleware(middleware: Iterable[Middleware]) -> None:
                 f"Middleware {layer!r} is async, but a chain is synchronous, even around an async "
                 "function. Define it with a plain `def`."
             )
+        try:
+            inspect.signature(layer).bind("call", "proceed")
+        except TypeError:
+            raise ValueError(
+                f"Middleware {layer!r} takes the wrong arguments. Define it with (call, proceed)."
+            ) from None
     if sum(isinstance(layer, Unique) for layer in layers) > 1:
         raise ValueError(
             "A middleware chain has more than one Unique, but a job has only one key. "

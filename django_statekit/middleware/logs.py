@@ -19,7 +19,7 @@ class Logging:
     An error's text may hold private data, so only its type is logged unless `tracebacks` is set.
     """
 
-    logger: logging.Logger = logger
+    logger: logging.Logger | str = logger
     tracebacks: bool = False
 
     def __call__(self, call: Call, proceed: Proceed) -> Any:
@@ -42,7 +42,8 @@ class Logging:
             case Failed(gave_up=gave_up):
                 why = "permanent" if gave_up is None else type(gave_up).__name__
                 level, ending = logging.ERROR, f"raised {error_type}, giving up: {why}"
-        self.logger.log(
+        to = logging.getLogger(self.logger) if isinstance(self.logger, str) else self.logger
+        to.log(
             level,
             "%s %s: attempt %d of %d %s (%.3fs)",
             call.machine,

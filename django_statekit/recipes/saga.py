@@ -133,7 +133,7 @@ def _doing(part: SagaStep, shared: Invoke, following: str, unwind: str) -> State
     invoke = replace(
         shared,
         fn=act,
-        name="action",
+        name=part.name,
         on_done=To(following, do=keep_result),
         on_error=on_error,
         compensate=undo_late_success if part.compensation else None,
@@ -163,7 +163,7 @@ def _undoing(
     invoke = replace(
         shared,
         fn=undo,
-        name="compensation",
+        name=f"undo {part.name}",
         on_done=To(unwind, do=mark_undone),
         on_error=To("compensation_failed", do=keep_error),
         middleware=(_drop_result, *shared.middleware),

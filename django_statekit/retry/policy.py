@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -31,12 +31,13 @@ T = TypeVar("T")
 _DEFAULT_BACKOFF = Exponential(1, cap=60)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Retry:
     """When to try again. `attempts` counts every attempt, the first too."""
 
     attempts: int = 3
     backoff: Backoff = _DEFAULT_BACKOFF
+    _: KW_ONLY
     deadline: timedelta | float | None = None
     on: Errors = Exception
     throttle: Throttle | None = None

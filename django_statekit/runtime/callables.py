@@ -75,7 +75,7 @@ def invocation_callable(binding: Binding, job: Job) -> Work:
     if fn is None:
         raise Missing(f'The invocation "{job.name}" has no compensation.')
     middleware = (*options().middleware, *invocation.middleware)
-    return Work(binding, job.name, fn, invoke.retry, invocation.timeout, middleware)
+    return Work(binding, invocation.label, fn, invoke.retry, invocation.timeout, middleware)
 
 
 def listener_callable(binding: Binding, job: Job) -> Work:

@@ -3,8 +3,8 @@ from decimal import Decimal
 
 import pytest
 
-from django_statekit import Executor, Invoke, NeverSettles, State, To, VirtualClock
-from django_statekit.middleware import ThrottleErrors, Unique
+from django_statekit import ChartError, Executor, Invoke, NeverSettles, State, To, VirtualClock
+from django_statekit.middleware import Skip, ThrottleErrors, Unique, chain
 from django_statekit.retry import Constant, Permanent, Retry
 
 from .helpers import chart, count, explode, failures
@@ -151,6 +151,18 @@ def test_a_failure_after_an_uncertain_attempt_compensates():
     assert (shop.after(600), shop.got["type"], shop.refunded) == ("failed", "Permanent", [None])
 
 
+@pytest.mark.parametrize(("retry", "refunded"), [(ONCE, [None, "late"]), (THRICE, ["late"])])
+def test_a_success_after_the_timeout_reaches_the_compensation(retry, refunded):
+    def charge(call):
+        if call.attempt > 1:
+            raise Permanent
+        shop.clock.advance(31)
+        return "late"
+
+    shop = Shop(charge, retry=retry)
+    assert (shop.after(600), shop.refunded) == ("failed", refunded)
+
+
 def test_a_result_that_cannot_be_stored_fails_and_compensates():
     shop = Shop(lambda call: object())
     assert (shop.after(0), shop.got["type"], shop.refunded) == ("failed", "Unstorable", [None])
@@ -161,6 +173,15 @@ def test_an_open_circuit_is_shared_and_spends_no_attempt():
     first = Shop(explode, retry=ONCE, middleware=circuit)
     second = Shop(lambda call: call.attempt, first.clock, retry=ONCE, middleware=circuit)
     assert (second.after(59), second.after(1), second.got) == ("charging", "paid", 1)
+
+
+def test_a_machine_takes_a_chain_and_checks_it_even_with_nothing_to_invoke():
+    states = {"a": State(invoke=Invoke(explode, Retry(1), on_done="b")), "b": State()}
+    executor = Executor(chart(states, middleware=chain(Skip())), clock=(clock := VirtualClock()))
+    clock.advance(0)
+    assert executor.snapshot.value == "b"
+    with pytest.raises(ChartError, match="more than one Unique"):
+        chart({"a": State()}, middleware=[Unique(id), Unique(id)])
 
 
 def test_unique_refuses_a_second_live_job_until_the_first_ends():

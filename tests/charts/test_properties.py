@@ -20,7 +20,7 @@ runs = given(st.integers(0, 2**32), st.lists(st.sampled_from([*EVENTS, "timer"])
 
 
 def make(seed, trace):
-    machine = build(random_chart(random.Random(seed), corners=True), trace)
+    machine = build(random_chart(random.Random(seed), corners=True), trace, version=4 + seed % 2)
     return machine, machine.start(now=NOW).snapshot
 
 

@@ -1,3 +1,4 @@
+import gc
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -237,19 +238,61 @@ def test_version_4_does_not_restart_an_active_child():
     assert run(config, "reset", version=5) == ("a", ["do", "in"])
 
 
+def region(name, **more):
+    states = {
+        "x": {"on": {f"move {name}": "y"}, "entry": f"+{name}.x"},
+        "y": {"exit": f"-{name}.y"},
+    }
+    return {"initial": "x", "states": states, "entry": f"+{name}", **more}
+
+
 @pytest.mark.parametrize(
-    "config",
+    ("root", "a", "b", "value", "actions"),
     [
-        {"type": "parallel", "on": {"go": ".a"}, "states": {"a": {}, "b": {}}},
-        {"type": "parallel", "states": {"a": {"on": {"go": "a"}}, "b": {}}},
-        chart({"entry": "in", "initial": "x", "states": {"x": {}}}, on={"go": ".a"}),
+        (".a.x", None, None, "a.x|b.y", ["-a.y", "+a.x"]),
+        (".a.y", None, None, "a.y|b.y", []),
+        ("#m.a.x", None, None, "a.x|b.y", ["-b.y", "-a.y", "+a", "+a.x", "+b"]),
+        (None, "a", None, "a.x|b.y", ["-a.y", "+a", "+a.x"]),
+        (None, "a", "b", "a.x|b.x", ["-b.y", "-a.y", "+a", "+a.x", "+b", "+b.x"]),
+        (None, None, "#m.a.x", "a.x|b.y", ["-a.y", "+a.x"]),
+        (None, "#m.b.x", None, "a.y|b.x", ["-b.y", "-a.y", "+a", "+b.x"]),
     ],
 )
-def test_a_version_4_transition_that_would_differ_is_refused(config):
-    with pytest.raises(ChartError, match="XState 4 would leave running"):
-        run(config, version=4)
-    findings = Machine.from_xstate(config, version=4, strict=False).lint()
-    assert "xstate_4_differs" in [finding.code for finding in findings]
+def test_version_4_leaves_other_regions_as_they_are(root, a, b, value, actions):
+    root, a, b = ({"on": {"go": target}} if target else {} for target in (root, a, b))
+    states = {"a": region("a", **a), "b": region("b", **b)}
+    config = {"id": "m", "type": "parallel", "states": states, **root}
+    exported = Machine.from_xstate(config, actions=Log(), version=4).to_xstate()
+    for written, version in ((config, 4), (json.dumps(exported), None)):
+        assert run(written, "move a", "move b", "go", version=version) == (value, actions)
+
+
+@pytest.mark.parametrize(
+    ("config", "code", "message"),
+    [
+        (chart({}, context="{{() => ({n: 1})}}"), "no_context", "context="),
+        (chart({"states": {"h": {"type": "history"}, "x": {}}}), "no_initial", 'such as "x"'),
+        (chart({"type": "final", "initial": "x", "states": {"x": {}}}), "unused_type", "`states`"),
+    ],
+)
+def test_an_unfinished_export_can_be_drawn_and_linted(config, code, message):
+    with pytest.raises(ChartError, match=f"{message}.*strict=False"):
+        Machine.from_xstate(config)
+    machine = Machine.from_xstate(config, strict=False)
+    assert code in [finding.code for finding in machine.lint()]
+    assert machine.to_mermaid().startswith("stateDiagram")
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_loading_leaves_the_garbage_collector_as_it_was(was_on):
+    try:
+        (gc.enable if was_on else gc.disable)()
+        with pytest.raises(ChartError):
+            Machine.from_xstate(chart({"on": {"go": "nowhere"}}))
+        review()
+        assert gc.isenabled() is was_on
+    finally:
+        gc.enable()
 
 
 def circular():
@@ -282,7 +325,6 @@ def circular():
         (chart({"after": {"1e99": "b"}}), "too long"),
         (chart({"after": {"-1": "b"}}), "zero seconds or more"),
         (chart({}, delimiter="/"), '"delimiter"'),
-        (chart({}, context="{{() => 1}}"), "context="),
         (chart({}, initial={"target": "a", "actions": ["x"]}), '"actions"'),
         (chart({"id": "m", "on": {"go": "#m"}}), "share the id"),
         ('{"states": {"a": {}, "a": {}}}', '"a" twice'),

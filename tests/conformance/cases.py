@@ -50,7 +50,7 @@ class _ByName(dict):
         return lambda step: self.kinds[kind](step, argument)
 
 
-def build(config, trace, name=None):
+def build(config, trace, name=None, version=None):
     """The machine for a case's config. Its `log:` actions append to `trace`."""
 
     def increment(step, key):
@@ -71,7 +71,9 @@ def build(config, trace, name=None):
         "in": lambda step, path: step.matches(path),
         "never": lambda step, _: False,
     }
-    return Machine.from_xstate(config, _ByName(actions), _ByName(guards), name=name)
+    return Machine.from_xstate(
+        config, _ByName(actions), _ByName(guards), name=name, version=version
+    )
 
 
 def run_case(case, driver: Driver):

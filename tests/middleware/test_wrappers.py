@@ -100,6 +100,11 @@ def test_logging_reports_the_real_outcome(caplog, fn, attempt, outer, level, end
     assert "secret" not in repr(vars(record))
 
 
+def test_a_logger_may_be_given_by_name(caplog):
+    run_attempt(fails, make_call(), [Logging("shop")])
+    assert [record.name for record in caplog.records] == ["shop"]
+
+
 def test_tracebacks_are_opt_in(caplog):
     run_attempt(fails, make_call(), [Logging(tracebacks=True)])
     assert "OSError: secret" in caplog.text
@@ -185,6 +190,7 @@ async def async_middleware(call, proceed):
         (["shop.log"], "'shop.log' is not callable"),
         ([Logging], r"Logging\(...\)"),
         ([async_middleware], "is async"),
+        ([lambda proceed: proceed], "wrong arguments"),
         (Logging(), "given as a list"),
     ],
 )

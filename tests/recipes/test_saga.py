@@ -150,3 +150,18 @@ def test_a_step_that_succeeds_after_it_was_given_up_is_compensated_again(on_row,
     machine = on_row(saga([("pay", pay, undone.append)], retry=Retry(attempts=1)))
     assert finish(machine) == "failed"
     assert [call.result for call in undone] == [None, "charged at last"]
+
+
+def test_each_step_has_a_name_of_its_own_for_logs_and_circuits(run):
+    names = []
+
+    def note(call, proceed):
+        names.append(call.name)
+        return proceed(call)
+
+    def refuse(call):
+        raise Permanent
+
+    order = run(saga([("pay", repr, repr), ("ship", refuse)], middleware=[note]))
+    order.send("start")
+    assert (order.wait(1), names) == ("failed", ["pay", "ship", "undo pay"])

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from itertools import islice
 from typing import Any
 
 from ..compiler import listed, timer_label
-from ..definition import BaseState, Final, History, Invoke, Parallel, State, To
+from ..definition import BaseState, Final, History, Invoke, Parallel, SparingTo, State, To
 from ..nodes import INTERNAL, Finding, internal_event, is_wildcard
 from . import version4
 from .events import PREFIXES, RESERVED, WILDCARDS
-from .implementations import Implementations, Kinds, Named
+from .implementations import Implementations, Kinds
 from .outline import Outline, Spec
 
 _NOTES = {"description", "meta"}
@@ -91,7 +90,17 @@ class Reader:
 
     def context(self) -> Mapping[str, Any]:
         written = self.outline.root.config.get("context")
-        return self.outline.mapping(written, "`context`, unless you pass context=,")
+        if isinstance(written, str):  # the editor saves JavaScript as "{{...}}"
+            problem = "its `context` is JavaScript, which cannot run here. Pass context=."
+            self._object_to("no_context", self.outline.root, problem)
+            return {}
+        return self.outline.mapping(written, "`context`")
+
+    def _object_to(self, code: str, spec: Spec, problem: str) -> None:
+        """A fault that keeps the chart from running as meant, but not from being drawn."""
+        if self.strict:
+            self.fail(f"{problem} To draw or lint the chart as it is, pass strict=False.")
+        self.tolerated.append(Finding(code, problem, spec.path))
 
     def _branches(self, spec: Spec, written: Any) -> Branches:
         return [
@@ -177,9 +186,12 @@ class Reader:
         config, handlers = spec.config, self.handlers[spec]
         if spec.type not in ("atomic", "compound", "parallel", "final", "history"):
             self.fail(f"{spec} has the type {spec.type!r:.60}, which XState does not have.")
-        if spec.children and spec.type not in ("compound", "parallel"):
-            self.fail(f'{spec} is of type "{spec.type}", so it cannot have `states`.')
-        if spec.type == "history":
+        kind = spec.type
+        if spec.children and kind not in ("compound", "parallel"):
+            problem = f'{spec} is of type "{kind}", but has `states`. Remove one or the other.'
+            self._object_to("unused_type", spec, problem)
+            kind = "compound"
+        if kind == "history":
             if config.get("history") not in (None, True, False, "shallow", "deep"):
                 self.fail(f'`history` of {spec} must be "shallow" or "deep".')
             default = self._targets(spec, config, f"{spec} defaults to")
@@ -196,7 +208,7 @@ class Reader:
             "meta": deepcopy(config.get("meta")),
         }
         kinds: dict[str, type[State]] = {"final": OpenFinal, "parallel": Parallel}
-        return kinds.get(spec.type, State)(
+        return kinds.get(kind, State)(
             **basics,
             initial=self._initial(spec),
             on=self._on(spec),
@@ -224,7 +236,13 @@ class Reader:
         if isinstance(initial, Mapping):
             self.outline.check_keys(initial, {*_NOTES, "target"}, f"`initial` of {spec}")
             initial = initial.get("target")
-        return self.outline.text(initial, f"`initial` of {spec}") if initial else None
+        if initial:
+            return self.outline.text(initial, f"`initial` of {spec}")
+        first = next((key for key, child in spec.children.items() if child.type != "history"), None)
+        if first is None or spec.type == "parallel":
+            return None
+        self._object_to("no_initial", spec, f'{spec} needs an `initial` state, such as "{first}".')
+        return first
 
     def _on(self, spec: Spec) -> dict[str, list[To]]:
         written = self.handlers[spec].on
@@ -254,9 +272,9 @@ class Reader:
         return [self.outline.target(spec, t, subject) for t in listed(config.get("target") or ())]
 
     def _to(self, spec: Spec, what: str, branches: Branches) -> list[To]:
-        return [to for branch in branches for to in self._branch(spec, what, branch)]
+        return [self._branch(spec, what, branch) for branch in branches]
 
-    def _branch(self, spec: Spec, what: str, config: Mapping[str, Any]) -> list[To]:
+    def _branch(self, spec: Spec, what: str, config: Mapping[str, Any]) -> To:
         where = f"the transition of {spec} for {what}"
         is_listed = any(isinstance(spec.config.get(option), list) for option in ("on", "after"))
         known = _TRANSITION_KEYS | {"event", "delay"} if is_listed else _TRANSITION_KEYS
@@ -269,16 +287,18 @@ class Reader:
             base = (spec.parent and spec.parent.parent) or self.outline.root
             states = self.outline.states_in(base, config["in"], f"{spec} tests for")
             guards.append(self.code.state_in(states))
-        to = To(
+        reenter = self._reenters(config, where)
+        if self.version_4:
+            spares = bool(targets) and version4.may_spare(spec, targets, reenter)
+        else:
+            spares = config.get("meta") == version4.SPARING
+        return (SparingTo if spares else To)(
             _paths(targets),
             self.code.combine("and", guards) if guards else None,
             self.code.actions(spec, config.get("actions")),
-            self._reenters(config, where),
+            reenter,
             str(config.get("description") or ""),
         )
-        if self.version_4 and targets:
-            return self._as_version_4(spec, where, to, targets, guards)
-        return [to]
 
     def _reenters(self, config: Mapping[str, Any], where: str) -> bool:
         reenter = self.outline.flag(config.get("reenter"), f"`reenter` of {where}")
@@ -291,25 +311,6 @@ class Reader:
             return bool(reenter)
         targets = listed(config.get("target") or ())
         return bool(targets) and not any(target.startswith(".") for target in targets)
-
-    def _as_version_4(
-        self, spec: Spec, where: str, to: To, targets: list[Spec], guards: list[Named]
-    ) -> list[To]:
-        """XState 4 restarts fewer states. Do the same where a chart can say so."""
-        spared = list(islice(version4.spared_states(spec, targets, bool(to.reenter)), 2))
-        if not spared:
-            return [to]
-        if spared == [version4.only_leaf(targets)]:
-            there = self.code.combine("and", [self.code.state_in(spared), *guards])
-            return [replace(to, target=None, guard=there), to]
-        problem = (
-            f"{where} restarts {spared[0]}, which XState 4 would leave running. Move "
-            "the transition into the state that it changes, or pass version=5 to accept this."
-        )
-        if self.strict:
-            self.fail(problem)
-        self.tolerated.append(Finding("xstate_4_differs", problem, spec.path))
-        return [to]
 
 
 def _paths(specs: list[Spec]) -> list[str] | None:

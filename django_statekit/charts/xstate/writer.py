@@ -16,6 +16,7 @@ from ..nodes import INTERNAL, Chart, Invocation, Node, Timer, Transition
 from .events import PREFIXES, RESERVED, WILDCARDS
 from .implementations import Named
 from .outline import escape
+from .version4 import SPARING
 
 
 class _Names:
@@ -119,6 +120,7 @@ class Writer:
                 actions=self._actions(each.actions, each.source),
                 reenter=each.reenter,
                 description=str(each.description),
+                meta=each.sparing and dict(SPARING),
             )
             for each in transitions
         ]
