@@ -154,7 +154,7 @@ class JobAdmin(LongList, _ModelAdmin):
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         # Django allows any column, and a filter on hidden text would reveal it.
-        return lookup in ("database", "show", "kind__exact", "machine")
+        return lookup in ("database", "show", "kind__exact", "machine") and "\0" not in value
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
         return super().get_queryset(request).using(_databases()[0])

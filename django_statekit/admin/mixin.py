@@ -78,11 +78,11 @@ class StateMachineAdminMixin(LongList):
         ]
         return [item for item in ours.values() if item not in listed] + listed
 
-    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         # Django allows any column of the model, and a filter on the context would reveal it.
         if lookup.split(LOOKUP_SEP)[0] in (binding.data_field.name for binding in self._bindings):
             return False
-        return super().lookup_allowed(lookup, value, request)
+        return "\0" not in value and super().lookup_allowed(lookup, value, request)
 
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
@@ -148,8 +148,14 @@ class StateMachineAdminMixin(LongList):
             opened = submission.button if submission else None
             edits = edited_parts(context)
             panels = [Panel(self, request, b, row, opened, bool(edits)) for b in self._bindings]
-            unsaved = edits if submission or any(panel.is_behind for panel in panels) else []
-            pages.extend(response, "change_form", statekit_panels=panels, statekit_unsaved=unsaved)
+            is_behind = any(panel.is_behind for panel in panels)
+            pages.extend(
+                response,
+                "change_form",
+                statekit_panels=panels,
+                statekit_behind=is_behind,
+                statekit_unsaved=edits if submission or is_behind else [],
+            )
         return response
 
 

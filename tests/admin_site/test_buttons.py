@@ -6,6 +6,7 @@ from threading import Barrier
 
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.test import Client
@@ -305,3 +306,12 @@ def test_a_step_of_another_machine_makes_the_form_stale(admin_client):
     document.send("rate", 1)
     assert "has changed" in said(admin_client.post(url(document), data))
     assert state(document, "billing") == "unpaid"
+
+
+def test_a_stale_form_warns_that_saving_it_may_undo_a_step(admin_client):
+    order = Order.objects.create(state="fulfilment.packing")
+    data = filled(admin_client, order, "hold")
+    order.send("ship", {"tracking": "1Z"}, actor=User.objects.get())
+    page = text(admin_client.post(url(order), data))
+    assert "differs from the database in Tracking. It is older than the row" in page
+    assert (state(order), order.tracking) == ("fulfilment.shipped", "1Z")

@@ -114,3 +114,5 @@ def test_jobs_on_another_database(admin_client):
     assert "Timer: after 30m" in text(admin_client.get(url(job)))
     act(admin_client, f"{JOBS}?show=all&database=other", "discard", [job])
     assert not Job.objects.using("other").exists()
+    for missing in (job.pk, "x"):
+        assert admin_client.get(f"{JOBS}{missing}/change/").status_code == 302

@@ -5,7 +5,7 @@ from django_statekit.admin import counting
 from django_statekit.admin.counting import count_values_up_to_cap
 
 from .models import Document, Line, Order, Voucher
-from .pages import CUSTOM_ORDERS, ORDERS, act, ask, inputs, said, state, text
+from .pages import CUSTOM_ORDERS, JOBS, ORDERS, act, ask, inputs, said, state, text
 from .urls import BareAdmin, bare, custom
 
 pytestmark = pytest.mark.django_db
@@ -56,6 +56,11 @@ def test_stranded_and_unstarted_rows_are_listed(admin_client):
 
 def test_an_unknown_state_in_the_url_is_dropped(admin_client):
     assert admin_client.get(ORDERS, {"state__matches": "nope"}).url == f"{ORDERS}?e=1"
+
+
+def test_a_null_character_in_a_filter_is_refused(admin_client):
+    assert admin_client.get(ORDERS, {"state__exact": "\0"}).status_code == 400
+    assert admin_client.get(JOBS, {"machine": "\0"}).status_code == 400
 
 
 def test_it_joins_a_projects_own_options(admin_client):
