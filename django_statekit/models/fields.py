@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partialmethod
+from functools import cache, partialmethod
 from typing import TYPE_CHECKING, Any
 
 from django.db import models
@@ -30,6 +30,12 @@ _KEEP = object()
 _SUFFIX = "_data"
 
 
+@cache
+def _itself(quoted_column: str) -> RawSQL:
+    """Made once, since building an expression is a noticeable part of a save."""
+    return RawSQL(quoted_column, ())
+
+
 class _Guarded(_Field):
     """On UPDATE, sets its column to itself, so that a stale instance cannot turn it back."""
 
@@ -45,7 +51,7 @@ class _Guarded(_Field):
 
     def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
         if value is _KEEP:
-            return RawSQL(connection.ops.quote_name(str(self.column)), [])
+            return _itself(connection.ops.quote_name(str(self.column)))
         return super().get_db_prep_save(value, connection)
 
 
