@@ -4,6 +4,9 @@ import pytest
 
 from .project import block
 
+# Each starts up to ten interpreters, which takes minutes on a crowded machine.
+pytestmark = pytest.mark.timeout(600)
+
 ORDER = """
 machine = Machine("order", initial="{state}", states={{
     "{state}": State(on={{"pay": "paid"}}, after={{timedelta(days=1): "paid"}}), "paid": Final(),
