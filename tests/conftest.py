@@ -16,8 +16,8 @@ def clock(db):
 def mount(db, monkeypatch):
     """Puts a chart written in a test on the `Thing` model, as a deploy would."""
 
-    def mount(machine, model=Thing):
-        binding = binding_of(model)
+    def mount(machine, model=Thing, field=None):
+        binding = binding_of(model, field)
         changed = type(binding)(machine, binding.field, binding.data_field)
         monkeypatch.setattr(binding.field, "machine", machine)
         for name, value in vars(changed).items():

@@ -245,7 +245,8 @@ class Jobs:
         compensate = self._machine.chart.invocations[job.name].definition.compensate
         job.abandoned, success = True, job.success
         if compensate and (success or job.uncertain):
-            call = replace(job.call, result=decode(success.value) if success else None)
+            result = decode(success.value) if success else None
+            call = replace(job.call, result=result, compensating=True)
             undo = Job("compensation", job.name, compensate, call, job.timeout, job.middleware)
             self._schedule(undo)
 

@@ -34,6 +34,7 @@ class Call:
     key: str
     deadline: datetime
     result: Any = field(default=None, repr=False)
+    compensating: bool = False
     retry: Retry = field(repr=False)
     started_at: datetime
     clock: Callable[[], datetime] = field(repr=False)

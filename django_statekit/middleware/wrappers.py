@@ -72,6 +72,8 @@ class Skip:
         self._result = result
 
     def __call__(self, call: Call, proceed: Proceed) -> Any:
+        if call.compensating:
+            return proceed(call)  # What was done must be undone, whatever would be skipped now.
         skip = self._when(call) if callable(self._when) else self._when
         return self._result if skip else proceed(call)
 

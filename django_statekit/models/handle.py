@@ -60,7 +60,7 @@ class Handle:
         binding, db = self.binding, write_database(self.instance)
         work = partial(operator.force, binding=binding, state=state, actor=actor, reason=reason)
         if row := row_in_step(db, binding, self.instance):
-            row.queued.append(work)
+            row.queue(work)
             return None
         return under_lock(db, binding, self.instance, work)
 

@@ -55,9 +55,14 @@ class StateMachineMixin(models.Model):
             with transaction.atomic(using=db) if may_insert or followers else nullcontext():
                 save()
                 for binding in bindings:
-                    data = attributes.get(binding.data_field.attname)
+                    data, row = (
+                        attributes.get(binding.data_field.attname),
+                        row_in_step(db, binding, self),
+                    )
+                    if row and row.instance is self and binding.writing_key not in attributes:
+                        row.note_save(written)
                     # An entry action may save the row that it is starting.
-                    if data and data.get("version") == 0 and not row_in_step(db, binding, self):
+                    if data and data.get("version") == 0 and not row:
                         under_lock(db, binding, self, partial(complete, binding=binding))
                     elif binding in followers:
                         follow_save(db, binding, self)

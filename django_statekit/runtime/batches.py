@@ -93,6 +93,6 @@ class Batch:
                     if row.stepped or not is_clean:
                         raise
                     outcome = refusal.with_traceback(None)
-                outcomes[self.binding.key_of(row.instance)] = outcome
+                outcomes[row.key] = outcome
         writes.flush()
         return outcomes

@@ -99,3 +99,7 @@ def find_binding(label: str) -> Binding | None:
         return binding_of(apps.get_model(model), field)
     except (LookupError, ValueError):
         return None
+
+
+def no_such_machine(label: str) -> str:
+    return f'No model has the field "{label}". If it was renamed, use RenameMachine.'

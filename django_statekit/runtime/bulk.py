@@ -40,7 +40,7 @@ def send_to_all(
     def still_matching(locked: list[LockedRow]) -> list[LockedRow]:
         if not rows.query.where:
             return locked
-        by_key = {binding.key_of(row.instance): row for row in locked}
+        by_key = {row.key: row for row in locked}
         first, last = next(iter(by_key)), next(reversed(by_key))
         between = rows.filter(**{f"{key}__gte": first, f"{key}__lte": last})
         matching = set(between.values_list(key, flat=True).order_by())
@@ -62,7 +62,7 @@ def send_to_all(
             else:
                 if isinstance(outcome, LockedRow):
                     # This was called from one of that row's own steps.
-                    outcome.queued.append(command.deliver_or_raise)
+                    outcome.queue(command.deliver_or_raise)
                 result.applied += 1
         if progress:
             progress(result)

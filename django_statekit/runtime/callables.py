@@ -49,6 +49,7 @@ class Work:
             key=job.id.hex,
             deadline=now + self.timeout,
             result=decode(job.result.get("value")) if job.abandoned else None,
+            compensating=job.kind == Job.Kind.COMPENSATION,
             retry=self.retry,
             started_at=job.started_at or now,
             clock=partial(clock.estimate, db),

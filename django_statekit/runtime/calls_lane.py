@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
-from django.db import Error, transaction
+from django.db import Error
 from django.db.models import Model
 from pydantic import ValidationError
 
@@ -19,7 +19,7 @@ from django_statekit.tables import Job
 
 from . import lifecycle, record, statements, turns
 from .batches import Batch
-from .binding import Binding, find_binding
+from .binding import Binding, find_binding, no_such_machine
 from .callables import Missing, Work, invocation_callable, listener_callable
 from .commit import complete
 from .databases import reset_if_broken
@@ -92,14 +92,11 @@ def _catch_up_and_claim(db: str, job_id: UUID) -> _Claim | bool:
 
 
 def _put_off(db: str, job_id: UUID, error: Exception) -> bool:
-    with transaction.atomic(using=db):
-        writes = Writes(db)
-        found, now = statements.select(db, Job, Job._meta.pk, [job_id], "skip")
+    with lifecycle.locked_jobs(db, [job_id], "skip") as (writes, found, now):
         if found and is_due(job := found[0], Job.Lane.CALLS, now):
             if job.token:
                 _expire_lease(writes, job)
             lifecycle.step_raised(writes, job, now, error)
-        writes.flush()
     return bool(found)
 
 
@@ -112,9 +109,7 @@ def _catch_up(db: str, binding: Binding, instance: Model) -> None:
 
 
 def _claim(db: str, job_id: UUID, check_row: bool) -> _Claim | bool:
-    with transaction.atomic(using=db):
-        writes = Writes(db)
-        found, now = statements.select(db, Job, Job._meta.pk, [job_id], "skip")
+    with lifecycle.locked_jobs(db, [job_id], "skip") as (writes, found, now):
         if not found or not is_due(job := found[0], Job.Lane.CALLS, now):
             return bool(found)
         if job.token:
@@ -124,7 +119,6 @@ def _claim(db: str, job_id: UUID, check_row: bool) -> _Claim | bool:
         except (Missing, Stranded) as problem:
             claim = None
             lifecycle.park(writes, job, now, str(problem))
-        writes.flush()
     return claim or True
 
 
@@ -141,7 +135,7 @@ def _take(writes: Writes, job: Job, now: datetime, check_row: bool) -> _Claim | 
     db, is_invocation = writes.db, job.kind == Job.Kind.INVOCATION
     binding = find_binding(job.machine)
     if binding is None:
-        raise Missing(f'No model has the field "{job.machine}". If renamed, use RenameMachine.')
+        raise Missing(no_such_machine(job.machine))
     instance = None if job.kind == Job.Kind.MESSAGE else _read_row(db, binding, job)
     if is_invocation and (job.abandoned or not _is_wanted(binding, instance, job, now, check_row)):
         writes.change_job(job, abandoned=True)
@@ -198,9 +192,7 @@ def _is_wanted(
 
 def _store(db: str, claim: _Claim, outcome: Outcome) -> Job | None:
     """Record an attempt's end. Returns the job if its row now has a step to take."""
-    with transaction.atomic(using=db):
-        writes = Writes(db)
-        found, now = statements.select(db, Job, Job._meta.pk, [claim.job.id], "wait")
+    with lifecycle.locked_jobs(db, [claim.job.id], "wait") as (writes, found, now):
         if not found:
             return None
         job = found[0]
@@ -209,7 +201,6 @@ def _store(db: str, claim: _Claim, outcome: Outcome) -> Job | None:
             _end_attempt(writes, job, now, claim, outcome)
         elif claim.job.kind == Job.Kind.INVOCATION and isinstance(outcome, Succeeded):
             _note_late_success(writes, job, now, outcome.value)
-        writes.flush()
     return job if holds_lease and job.lane == Job.Lane.STEPS else None
 
 
@@ -243,8 +234,7 @@ def _end_attempt(writes: Writes, job: Job, now: datetime, claim: _Claim, outcome
 
 def _hand_to_row(writes: Writes, job: Job, now: datetime) -> None:
     # No wake-up: this worker takes the step itself.
-    writes.change_job(job, lane=Job.Lane.STEPS, token="", due_at=now)
-    writes.change_job(job, status=Job.Status.PENDING)
+    lifecycle.schedule(writes, job, now, wake=False, lane=Job.Lane.STEPS)
 
 
 def _give_up(writes: Writes, job: Job, now: datetime, error: Exception) -> None:

@@ -88,7 +88,11 @@ def _fields(db: str, model: type[Model], names: tuple[str, ...]) -> tuple[list[A
 
 def _fits_array(connection: BaseDatabaseWrapper, field: Any) -> bool:
     if isinstance(field, JSONField):
-        return type(field).get_db_prep_value is JSONField.get_db_prep_value
+        # A project's subclass may encrypt. Only a state's data field has an owner.
+        return type(field) in (JSONField, ValueField) or hasattr(field, "owner")
+    name, sized, _ = str(field.db_type(connection)).partition("(")
+    if sized and name not in ("varchar", "numeric"):
+        return False  # Without its size, char means char(1).
     kind = (field.target_field if field.is_relation else field).get_internal_type()
     return kind in connection.data_types and kind != "JSONField"
 

@@ -1,5 +1,6 @@
 """The one path by which a step reaches the database: state, history and jobs together."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -10,7 +11,7 @@ from django.utils import timezone
 
 from django_statekit import metrics
 from django_statekit.charts import limits, placing
-from django_statekit.charts.errors import NeverSettles, Unstorable
+from django_statekit.charts.errors import NeverSettles, Stranded, Unstorable
 from django_statekit.charts.machine import CREATED
 from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.shapes import ANY_PAYLOAD
@@ -20,7 +21,7 @@ from django_statekit.signals import post_transition, pre_transition
 from django_statekit.tables import Actor, Entry
 
 from .access import NOBODY
-from .binding import Binding
+from .binding import Binding, bindings_of
 from .enqueue import update_jobs
 from .record import Record, entered_key, to_data
 from .row import LockedRow
@@ -51,11 +52,19 @@ def commit(row: LockedRow, binding: Binding, result: Result, cause: Cause) -> En
     is_transition = cause.event not in (CREATED, placing.ADOPTED)
     if is_transition:
         _announce(row, binding, entry)
-    binding.field.refuse_assignment(instance, row.db)  # type: ignore[attr-defined]
+    if instance.pk is None:
+        row.records[binding] = after  # An action deleted the row. Its history and outputs remain.
+        return entry
+    bindings = bindings_of(type(instance))
+    for each in bindings:
+        each.field.refuse_assignment(instance, row.db)  # type: ignore[attr-defined]
     _write(row, binding, after, quiet=not is_transition)
-    if binding.followed:
+    for each in bindings:
         # The save may have given a followed field its value.
-        complete(row, binding)
+        if each.followed and (each is binding or each.followed & row.saved):
+            with suppress(Stranded):
+                complete(row, each)
+    row.is_stale |= cause.event != placing.ADOPTED
     if row.queued and not row.draining:
         _drain(row)
     return entry
@@ -178,7 +187,7 @@ def _drain(row: LockedRow) -> None:
         for _ in range(limits.STEPS_PER_EVENT):
             if not row.queued:
                 return
-            row.queued.popleft()(row)
+            row.run_next()
     finally:
         row.draining = False
     raise NeverSettles(

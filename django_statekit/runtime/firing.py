@@ -103,6 +103,7 @@ def _finish(row: LockedRow, binding: Binding, job: Job) -> None:
 
 
 def _run_step(row: LockedRow, job: Job, step: Callable[[], None], contain: bool) -> None:
+    row.freshen()
     try:
         with row.savepoint() if contain else nullcontext():
             step()

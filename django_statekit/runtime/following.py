@@ -18,8 +18,8 @@ from .row import LockedRow, lock_row, row_in_step
 
 def follow_save(db: str, binding: Binding, instance: Model) -> None:
     if row := row_in_step(db, binding, instance):
-        if row.instance is not instance or binding is not row.binding:
-            row.queued.append(partial(_reread, binding=binding))
+        if row.instance is not instance:  # A step sees to what is saved through its own instance.
+            row.queue(partial(_rearm, binding=binding))
         return
     with lock_row(db, binding, type(instance), binding.key_of(instance)) as row:
         is_current = binding.data_field.attname in vars(instance) and (
@@ -35,7 +35,7 @@ def follow_update(db: str, binding: Binding, model: type[Model], keys: Sequence[
     def work(row: LockedRow) -> None:
         outermost = row_in_step(db, binding, row.instance)
         if outermost and outermost is not row:
-            outermost.queued.append(partial(_reread, binding=binding))
+            outermost.queue(partial(_rearm, binding=binding))
         else:
             _rearm(row, binding)
 
@@ -52,8 +52,3 @@ def _step_of(binding: Binding, instance: Model) -> tuple[Any, Any]:
 def _rearm(row: LockedRow, binding: Binding) -> None:
     with suppress(Stranded):
         complete(row, binding)
-
-
-def _reread(row: LockedRow, binding: Binding) -> None:
-    row.reload()
-    _rearm(row, binding)

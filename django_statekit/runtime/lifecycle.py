@@ -1,13 +1,19 @@
 """The changes of status that jobs go through. Each is made with the job locked."""
 
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
+from uuid import UUID
+
+from django.db import transaction
 
 from django_statekit.charts.attempts import failure_payload
 from django_statekit.retry import Exponential, Retry
 from django_statekit.tables import Job
 
+from . import statements
 from .logs import error_text, log_error, logger
 from .writes import Writes
 
@@ -16,8 +22,21 @@ STEP_RETRY = Retry(attempts=10, backoff=Exponential(1, cap=300))
 RECHECK = timedelta(minutes=1)
 
 
-def schedule(writes: Writes, job: Job, due: datetime, **changes: Any) -> None:
+@contextmanager
+def locked_jobs(
+    db: str, ids: Sequence[UUID], lock: statements.Lock
+) -> Iterator[tuple[Writes, list[Job], datetime]]:
+    """A transaction that holds jobs and no row, and so must not go on to lock one."""
+    with transaction.atomic(using=db):
+        writes = Writes(db)
+        yield writes, *statements.select(db, Job, Job._meta.pk, ids, lock)
+        writes.flush()
+
+
+def schedule(writes: Writes, job: Job, due: datetime, *, wake: bool = True, **changes: Any) -> None:
     writes.change_job(job, status=Job.Status.PENDING, due_at=due, token="", **changes)
+    if wake:
+        writes.wake_for(job)
 
 
 def fail(writes: Writes, job: Job, **changes: Any) -> None:
@@ -39,7 +58,7 @@ def park(writes: Writes, job: Job, now: datetime, why: str) -> None:
 
 def step_raised(writes: Writes, job: Job, now: datetime, error: Exception) -> None:
     failures = job.step_failures + 1
-    changes = {"step_failures": failures, "last_error": error_text(error)}
+    changes: dict[str, Any] = {"step_failures": failures, "last_error": error_text(error)}
     if job.kind == Job.Kind.TIMER:
         changes["attempts"] = failures
     delay = STEP_RETRY.decide(error, failures, timedelta(0))
@@ -69,7 +88,12 @@ def abandon(writes: Writes, job: Job, now: datetime) -> None:
 def wind_up(writes: Writes, job: Job, now: datetime) -> None:
     """End an abandoned invocation, or turn it into the compensation for what it may have done."""
     if job.effect and job.data["compensates"]:
-        fresh = {"attempts": 0, "step_failures": 0, "started_at": None, "unique_key": None}
+        fresh: dict[str, Any] = {
+            "attempts": 0,
+            "step_failures": 0,
+            "started_at": None,
+            "unique_key": None,
+        }
         schedule(writes, job, now, kind=Job.Kind.COMPENSATION, lane=Job.Lane.CALLS, **fresh)
     else:
         finish(writes, job, Job.Status.ABANDONED)

@@ -11,7 +11,7 @@ from django_statekit.middleware import Call
 from django_statekit.retry import Permanent
 from django_statekit.tables import Job
 
-from .binding import Binding, find_binding
+from .binding import Binding, find_binding, no_such_machine
 from .callables import Missing, Work
 from .lifecycle import STEP_RETRY
 from .record import own_data
@@ -29,7 +29,7 @@ def message_callable(sender: Binding, job: Job) -> Work:
     address = job.data
     target = find_binding(address["machine"])
     if target is None:
-        raise Missing(f'No model has the field "{address["machine"]}".')
+        raise Missing(no_such_machine(address["machine"]))
     db, model = address["database"], target.subclass(address["model"])
 
     def deliver(call: Call) -> None:

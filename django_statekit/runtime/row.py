@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
@@ -70,17 +70,20 @@ class LockedRow:
 
     def __init__(self, binding: Binding, instance: Model, now: datetime, writes: Writes) -> None:
         self.binding = binding
+        self.key = binding.key_of(instance)
         self.now = now
         self.writes = writes
         self.db = writes.db
         self.saved: set[str] = set()  # attributes that steps have written
-        self.queued: deque[Callable[[LockedRow], object]] = deque()
+        self.queued: deque[tuple[object, Callable[[LockedRow], object]]] = deque()
+        self.bindings = {binding}
         self.draining = False
         self.stepped = False
         self._take(instance)
 
     def _take(self, instance: Model) -> None:
         self.instance = instance
+        self.is_stale = False
         self.watch = FieldWatch(instance)
         self.records: dict[Binding, Record] = {}
         self.jobs: dict[UUID, Job | None] = {}
@@ -97,6 +100,7 @@ class LockedRow:
 
     def record(self, binding: Binding) -> Record:
         if binding not in self.records:
+            self.bindings.add(binding)
             self.records[binding] = record.read(binding, self.instance)
         return self.records[binding]
 
@@ -108,10 +112,31 @@ class LockedRow:
             self.jobs[job_id] = found[0] if found else None
         return self.jobs[job_id]
 
+    def queue(self, work: Callable[[LockedRow], object]) -> None:
+        """Django drops the callback, and so the work, if the savepoint around it is undone."""
+        connection = connections[self.db]
+        connection.on_commit(marker := lambda: None)
+        self.queued.append((marker, work))
+
+    def run_next(self) -> None:
+        marker, work = self.queued.popleft()
+        if any(hook is marker for _, hook, _ in reversed(connections[self.db].run_on_commit)):
+            self.reload()
+            work(self)
+
+    def freshen(self) -> None:
+        """Call before a step. An earlier one's actions may have written the row by a queryset."""
+        if self.is_stale:
+            self.reload()
+
+    def note_save(self, names: Collection[str] | None) -> None:
+        """An action saved the locked instance itself, so its step must not save that again."""
+        fields = self.watch.accept(names)
+        self.saved.update(field.attname for field in fields)
+
     def reload(self) -> None:
         self.writes.flush()
-        key = self.binding.key_of(self.instance)
-        self._take(lock_row(self.db, self.binding, type(self.instance), key).instance)
+        self._take(lock_row(self.db, self.binding, type(self.instance), self.key).instance)
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -124,7 +149,6 @@ class LockedRow:
                 self.writes.flush()
         except Exception:
             self.writes.clear()
-            self.queued.clear()
             self.saved = saved
             if not self.is_lost():
                 self.reload()
@@ -136,7 +160,7 @@ class LockedRow:
 
     def copy_to(self, caller: Model) -> None:
         """Give the caller's instance the state and the fields that steps saved, and no more."""
-        for binding in self.records.keys() | {self.binding}:
+        for binding in self.bindings:
             for field in (binding.field, binding.data_field):
                 vars(caller)[field.attname] = getattr(self.instance, field.attname)
             vars(caller).pop(binding.loaded_key, None)

@@ -1,5 +1,6 @@
 """Writing a step to its row, so that the rest of the project sees an ordinary save."""
 
+from collections.abc import Collection
 from functools import cache
 from itertools import chain
 from operator import is_
@@ -58,6 +59,26 @@ class FieldWatch:
             if (n in reprs and reprs[n] != self.reprs.get(n)) or _differs(old, new)
         ]
 
+    def accept(self, names: Collection[str] | None) -> list[AnyField]:
+        """Take changes to the named fields, or to all, as saved. Returns those fields."""
+        values, reprs = self.values, self.reprs
+        saved = [
+            f for f in self.changes() if names is None or f.name in names or f.attname in names
+        ]
+        if computed := [f.attname for f in saved if _is_expression(self.instance, f)]:
+            self.instance.refresh_from_db(using=self.instance._state.db, fields=computed)
+        self.restart()
+        for n, field in enumerate(self.fields):
+            if field not in saved:
+                self.values[n] = values[n]
+                self.reprs.pop(n, None)
+                self.reprs |= {n: reprs[n]} if n in reprs else {}
+        return saved
+
+
+def _is_expression(instance: Model, field: AnyField) -> bool:
+    return hasattr(vars(instance).get(field.attname), "resolve_expression")
+
 
 def _reprs(values: list[Any]) -> dict[int, str]:
     """A repr shows edits made in place, and tells [1] from [True]."""
@@ -67,7 +88,10 @@ def _reprs(values: list[Any]) -> dict[int, str]:
 
 
 def _differs(old: Any, new: Any) -> bool:
-    return old is not new and (old != new or isinstance(old, bool) != isinstance(new, bool))
+    if old is new:
+        return False
+    is_new_file = not getattr(new, "_committed", True)  # Files compare by name alone.
+    return old != new or isinstance(old, bool) != isinstance(new, bool) or is_new_file
 
 
 def _is_watched(model: type[Model]) -> bool:
@@ -118,7 +142,7 @@ def save_step(
     fields = (
         list(dict.fromkeys(changed + _stamped_fields(model))) if changed else _stamped_fields(model)
     )
-    computed = [f for f in changed if hasattr(attributes[f.attname], "resolve_expression")]
+    computed = [f for f in changed if _is_expression(instance, f)]
     if (watched := writes.watched.get(model)) is None:
         watched = writes.watched[model] = _is_watched(model)
     names = [field.name for field in fields]

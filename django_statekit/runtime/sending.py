@@ -1,7 +1,9 @@
 """Sending an event to a row."""
 
 import json
+import sys
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,7 +12,7 @@ from django.db.models import Model
 
 from django_statekit import metrics
 from django_statekit.charts.errors import EventRefused
-from django_statekit.charts.values import scrub
+from django_statekit.charts.values import encode, scrub
 from django_statekit.tables import Entry
 
 from . import access, statements
@@ -80,14 +82,20 @@ class Command:
     def _replay(self, row: LockedRow, cause: Cause) -> Entry | None:
         record = row.record(self.binding)
         cause.key_hash = digest(record.object_id, record.run, str(self.key))
-        payload = json.dumps(cause.stored_payload, sort_keys=True)
-        cause.request_hash = digest(self.event, payload, cause.actor.kind, cause.actor.key)
+        # A repeat matches as it was given or as it was parsed: parsing drops fields that the type
+        # ignores, and adds defaults that can differ each time.
+        given = encode(self.payload, "The payload", sys.maxsize, repr)
+        as_given, as_parsed = (
+            digest(self.event, json.dumps(payload, sort_keys=True), *cause.actor[:2])[:32]
+            for payload in (given, cause.stored_payload)
+        )
+        cause.request_hash = as_given + as_parsed
         row.writes.flush()
         key_field: Any = Entry._meta.get_field("key_hash")
         found, _ = statements.select(row.db, Entry, key_field, [cause.key_hash], "none")
         if not found:
             return None
-        if found[0].request_hash != cause.request_hash:
+        if found[0].request_hash[:32] != as_given and found[0].request_hash[32:] != as_parsed:
             raise EventRefused(
                 f"This key was already used on {row} with another event, payload or actor. "
                 "Use a new key for a new request.",
@@ -97,6 +105,7 @@ class Command:
         return found[0]
 
     def _apply(self, row: LockedRow, payload: Any, cause: Cause, also: int | None) -> Entry:
+        row.freshen()
         record = row.record(self.binding)
         if self.version is not None and self.version not in (record.version, also):
             raise EventRefused(
@@ -120,7 +129,8 @@ def send(instance: Model, command: Command) -> Entry | None:
     binding, db = command.binding, write_database(instance)
     try:
         if row := row_in_step(db, binding, instance):
-            row.queued.append(command.deliver_or_raise)
+            command.payload = deepcopy(command.payload)
+            row.queue(command.deliver_or_raise)
             return None
         outcome = under_lock(db, binding, instance, command.deliver)
         if isinstance(outcome, Exception):

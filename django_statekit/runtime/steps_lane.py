@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import NamedTuple, TypeGuard
 from uuid import UUID
 
-from django.db import transaction
 from django.db.models import Model
 
 from django_statekit.charts.errors import Stranded
@@ -14,7 +13,7 @@ from django_statekit.tables import Job
 
 from . import lifecycle, statements
 from .batches import Batch
-from .binding import Binding, all_rows, find_binding
+from .binding import Binding, all_rows, find_binding, no_such_machine
 from .commit import complete
 from .firing import apply_result, fire_overdue
 from .row import LockedRow
@@ -45,8 +44,7 @@ def run_steps(db: str, candidates: Iterable[Candidate]) -> int:
         if binding := find_binding(label):
             done += _Group(db, binding, group).run(binding.subclass(model))
         else:
-            why = f'No model has the field "{label}". If it was renamed, use RenameMachine.'
-            done += _without_row(db, [c.id for c in group], _parker(why))
+            done += _without_row(db, [c.id for c in group], _parker(no_such_machine(label)))
     return done
 
 
@@ -64,13 +62,10 @@ def _discard(writes: Writes, job: Job, now: datetime) -> None:
 def _without_row(
     db: str, ids: Sequence[UUID], change: Callable[[Writes, Job, datetime], None]
 ) -> int:
-    with transaction.atomic(using=db):
-        writes = Writes(db)
-        jobs, now = statements.select(db, Job, Job._meta.pk, ids, "skip")
+    with lifecycle.locked_jobs(db, ids, "skip") as (writes, jobs, now):
         for job in jobs:
             if is_due(job, Job.Lane.STEPS, now):
                 change(writes, job, now)
-        writes.flush()
     return len(jobs)
 
 
@@ -117,7 +112,7 @@ class _Group:
             )
 
     def ids_of(self, row: LockedRow) -> list[UUID]:
-        return self.ids[self.binding.key_of(row.instance)]
+        return self.ids[row.key]
 
     def read_jobs(self, rows: list[LockedRow]) -> list[LockedRow]:
         ids = [job_id for row in rows for job_id in self.ids_of(row)]

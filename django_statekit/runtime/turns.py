@@ -1,12 +1,10 @@
 """Outputs reach a listener in order, and so do one row's messages to another."""
 
-from django.db import transaction
 from django.db.models import QuerySet
 
 from django_statekit.tables import Job
 
-from . import lifecycle, statements
-from .writes import Writes
+from . import lifecycle
 
 _ORDERED = (Job.Kind.OUTPUT, Job.Kind.MESSAGE)
 
@@ -28,9 +26,6 @@ def release_next(db: str, job: Job) -> None:
     first = _line(db, job).order_by("position").values_list("id", flat=True).first()
     if first is None:
         return
-    with transaction.atomic(using=db):
-        writes = Writes(db)
-        found, now = statements.select(db, Job, Job._meta.pk, [first], "wait")
+    with lifecycle.locked_jobs(db, [first], "wait") as (writes, found, now):
         if found and found[0].status == Job.Status.WAITING:
             lifecycle.schedule(writes, found[0], now)
-        writes.flush()

@@ -46,8 +46,6 @@ class Writes:
         vars(job).update(values)
         if job.id not in self._jobs:
             self.change(Job, job.id, values)
-        if "due_at" in values and job.status == Job.Status.PENDING:
-            self.wake_for(job)
 
     def drop_job(self, job_id: UUID) -> None:
         self._changes.pop((Job, job_id), None)
