@@ -132,7 +132,7 @@ class Job(OfRow):
     name = models.TextField(_("name"))
     position = models.PositiveBigIntegerField(default=0)  # orders outputs and messages
     status = models.CharField(_("status"), max_length=16, choices=Status, default="pending")
-    lane = models.CharField(max_length=8, choices=Lane)
+    lane = models.CharField(max_length=8, choices=Lane, blank=True)  # none once it has finished
     queue = models.CharField(_("queue"), max_length=255, blank=True)
     due_at = UTCField(_("due"), null=True, blank=True)
     attempts = models.PositiveIntegerField(_("attempts"), default=0)
@@ -173,3 +173,16 @@ class Circuit(models.Model):
 
     def __str__(self) -> str:
         return self.key_hash
+
+
+class Heartbeat(models.Model):
+    """One row: when this database's jobs were last looked through."""
+
+    id = models.PositiveSmallIntegerField(primary_key=True)
+    at = UTCField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.at)

@@ -1,6 +1,7 @@
 import pytest
 from django.db.models.signals import post_save
 
+from django_statekit.runtime import clock as runtime_clock
 from django_statekit.runtime.binding import binding_of
 from django_statekit.testing import virtual_time
 from tests.app.models import Thing
@@ -10,6 +11,17 @@ from tests.app.models import Thing
 def clock(db):
     with virtual_time() as clock:
         yield clock
+
+
+@pytest.fixture
+def lag(clock):
+    """Lets time pass with no worker running."""
+
+    def lag(duration):
+        later = runtime_clock.virtual() + duration
+        runtime_clock.virtual = lambda: later
+
+    return lag
 
 
 @pytest.fixture

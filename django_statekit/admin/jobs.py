@@ -24,10 +24,10 @@ from django_statekit.charts.values import conceal, decode
 from django_statekit.runtime import access, clock
 from django_statekit.runtime.binding import Binding, all_bindings, find_binding
 from django_statekit.runtime.databases import candidate_databases, is_served
-from django_statekit.runtime.lifecycle import RECHECK
 from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
 from django_statekit.runtime.paging import key_chunks
 from django_statekit.runtime.record import own_data
+from django_statekit.runtime.upkeep.health import stuck
 from django_statekit.tables import Job
 
 from . import pages, wording
@@ -92,17 +92,10 @@ class ConditionFilter(_Choice):
         ]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
-        now = clock.estimate(queryset.db)
-        # The status has no index. Lanes and due times do, and leave out the timers that wait.
-        lanes = Q(lane__in=Job.Lane.values)
-        failed = lanes & Q(status=Job.Status.FAILED, due_at=None)
-        parked = lanes & Q(status=Job.Status.PARKED, due_at__lt=now + RECHECK + _GRACE)
-        overdue = lanes & Q(due_at__lt=now - _GRACE)
+        ways = stuck(clock.estimate(queryset.db), _GRACE)
         conditions = {
-            "trouble": failed | parked | overdue,
-            "failed": failed,
-            "parked": parked,
-            "overdue": overdue,
+            **ways,
+            "trouble": ways["failed"] | ways["parked"] | ways["overdue"],
             "retrying": Q(status=Job.Status.PENDING) & ~Q(last_error=""),
             "unfinished": ~Q(status__in=Job.FINISHED),
             "all": Q(),

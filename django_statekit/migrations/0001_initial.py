@@ -21,6 +21,16 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Heartbeat",
+            fields=[
+                ("id", models.PositiveSmallIntegerField(primary_key=True, serialize=False)),
+                ("at", django_statekit.columns.UTCField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="Entry",
             fields=[
                 (
@@ -126,7 +136,7 @@ class Migration(migrations.Migration):
                 (
                     "lane",
                     models.CharField(
-                        choices=[("steps", "Steps"), ("calls", "Calls")], max_length=8
+                        blank=True, choices=[("steps", "Steps"), ("calls", "Calls")], max_length=8
                     ),
                 ),
                 ("queue", models.CharField(blank=True, max_length=255, verbose_name="queue")),

@@ -49,6 +49,11 @@ class _Guarded(_Field):
         self.is_copy = owner is not None and not owner._meta.abstract
         super().contribute_to_class(cls, name, *args, **kwargs)
 
+    def deconstruct(self) -> Any:
+        name, path, args, kwargs = super().deconstruct()
+        # Projects' migrations must import the public name, since this module may move.
+        return name, path.replace(f"{__name__}.", "django_statekit.models."), args, kwargs
+
     def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
         if value is _KEEP:
             return _itself(connection.ops.quote_name(str(self.column)))
@@ -134,8 +139,6 @@ class StateField(_Guarded, _CharField):
 
     def deconstruct(self) -> Any:
         name, path, args, kwargs = super().deconstruct()
-        if type(self) is StateField:
-            path = "django_statekit.models.StateField"
         kwargs["max_length"] = self.max_length
         if not self.db_index:  # type: ignore[attr-defined]
             kwargs["db_index"] = False

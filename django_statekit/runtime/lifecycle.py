@@ -46,7 +46,7 @@ def fail(writes: Writes, job: Job, **changes: Any) -> None:
 
 
 def finish(writes: Writes, job: Job, status: str) -> None:
-    writes.change_job(job, status=status, due_at=None, token="", unique_key=None)
+    writes.change_job(job, status=status, lane="", due_at=None, token="", unique_key=None)
 
 
 def park(writes: Writes, job: Job, now: datetime, why: str) -> None:

@@ -108,13 +108,12 @@ def test_a_stale_page_gives_a_message(admin_client, packing, event):
 
 @pytest.mark.parametrize("atomic_requests", [False, True])
 def test_an_overdue_timer_stays_fired_when_it_refuses_the_event(
-    admin_client, clock, monkeypatch, atomic_requests
+    admin_client, clock, lag, atomic_requests
 ):
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", atomic_requests)
     order = Order.objects.create(state="awaiting_payment")
     data = filled(admin_client, order, "pay", edits={"note": "mine"})
-    later = clock.now() + timedelta(hours=1)
-    monkeypatch.setattr("django_statekit.runtime.clock.virtual", lambda: later)
+    lag(timedelta(hours=1))
     page = admin_client.post(url(order), data)
     assert "has changed" in said(page)
     assert (state(order), order.note, inputs(page)["note"]) == ("expired", "", ["mine"])

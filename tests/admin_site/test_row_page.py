@@ -113,10 +113,9 @@ def test_a_row_that_never_started_takes_an_event(admin_client, value):
     assert state(order) == "awaiting_payment"
 
 
-def test_no_get_writes(admin_client, clock, monkeypatch):
+def test_no_get_writes(admin_client, clock, lag):
     order = Order.objects.create(state="awaiting_payment")
-    later = clock.now() + timedelta(hours=1)
-    monkeypatch.setattr("django_statekit.runtime.clock.virtual", lambda: later)
+    lag(timedelta(hours=1))
     with CaptureQueriesContext(connection) as queries:
         page = admin_client.get(url(order), {"_statekit": "state:pay:", "state:version": 1})
         admin_client.get("/bare/admin_site/order/overview/state/")

@@ -5,6 +5,7 @@ from io import StringIO
 import pytest
 from django.core.management import CommandError
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from django_statekit import At, Final, Invoke, Machine, State
 from django_statekit.management.subcommands import console
@@ -119,7 +120,8 @@ def test_long_commands_show_progress_on_stderr(clock, statekit, monkeypatch, arg
 @pytest.mark.parametrize("status", ["failed", "parked"])
 def test_stuck_jobs(complaint, status):
     waiting_orders(1)
-    Job.objects.update(status=status, last_error="secret")
+    due_at = timezone.now() + timedelta(minutes=1) if status == "parked" else None
+    Job.objects.update(status=status, due_at=due_at, last_error="secret")
     said = complaint("--fix")
     assert f"1 job is {status} on app.order.state" in said
     assert "secret" not in said

@@ -10,6 +10,7 @@ from django.db.migrations.state import ProjectState
 from django_statekit import Final, History, Invoke, Machine, Parallel, State, To
 from django_statekit.models import Entry, Job
 from django_statekit.operations import RenameMachine, RenameState
+from django_statekit.runtime.upkeep.paths import Rename
 from django_statekit.runtime.worker import run_due
 from tests.app.models import Order, Thing
 
@@ -260,3 +261,8 @@ def test_no_step_is_lost_beside_live_senders(mount, migrate):
         handle = thing.state_machine
         assert (thing.state, handle.snapshot.context["n"], handle.version) == ("b", 30, 31)
         assert [job.name for job in handle.jobs()] == ["b|after 1h"]
+
+
+def test_a_rename_that_could_move_a_state_twice_is_refused():
+    with pytest.raises(ValueError, match=r'Rename "x\.a\.a" first'):
+        Rename("x.a", "x").value("x.a.a")

@@ -7,7 +7,6 @@ from rest_framework.decorators import action
 from rest_framework.routers import DefaultRouter
 
 from django_statekit.rest import reading
-from django_statekit.runtime import clock as database_clock
 from django_statekit.testing import place
 from tests.app.models import Order
 from tests.rest.models import Ticket
@@ -113,10 +112,9 @@ def test_forms_of_if_match(api, order, header, status):
     assert response.status_code == status
 
 
-def test_a_refusal_keeps_the_overdue_timer_under_atomic_requests(api, order, clock, monkeypatch):
+def test_a_refusal_keeps_the_overdue_timer_under_atomic_requests(api, order, lag, monkeypatch):
     order.send("checkout")
-    late = clock.now() + timedelta(hours=1)
-    monkeypatch.setattr(database_clock, "virtual", lambda: late)
+    lag(timedelta(hours=1))
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
     assert outcome(api.post("/orders/1/events/pay/")) == (409, "wrong_state")
     assert stored(order).state == "expired"

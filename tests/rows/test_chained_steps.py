@@ -11,7 +11,6 @@ from django.db.models import F
 
 from django_statekit import At, Event, EventRefused, Invoke, Machine, State, To
 from django_statekit.middleware import Skip
-from django_statekit.runtime import clock as runtime_clock
 from django_statekit.runtime import worker
 from tests.app.models import Thing
 from tests.corners.models import Mixed, Pair
@@ -31,11 +30,6 @@ def boom(step):
 
 def add_one(step):
     step.instance.count += 1
-
-
-def lag(clock):
-    later = clock.now() + 2 * HOUR
-    runtime_clock.virtual = lambda: later
 
 
 @pytest.fixture
@@ -79,13 +73,13 @@ def test_queued_step_that_refreshes_keeps_the_step_before(mount, write_path):
 
 
 @pytest.mark.parametrize("lagging", [False, True])
-def test_event_after_overdue_timer_sees_the_stored_row(mount, clock, lagging):
+def test_event_after_overdue_timer_sees_the_stored_row(mount, clock, lag, lagging):
     def fee(step):
         Thing.objects.filter(pk=step.instance.pk).update(count=F("count") + 10)
 
     states = {"a": State(after={HOUR: To(do=fee)}, on={"go": To(do=add_one)})}
     row = mount(Machine("m", initial="a", states=states)).objects.create()
-    lag(clock) if lagging else clock.advance(2 * HOUR)
+    lag(2 * HOUR) if lagging else clock.advance(2 * HOUR)
     row.send("go")
     assert Thing.objects.get().count == 11
 
@@ -122,14 +116,14 @@ def test_rolled_back_step_leaves_no_queued_send(mount):
     assert parent.count == 0
 
 
-def test_raising_timer_keeps_other_queued_sends(pair, clock):
+def test_raising_timer_keeps_other_queued_sends(pair, clock, lag):
     def twice(step):
         step.instance.second_machine.send("add")
         step.instance.second_machine.send("add")
 
     states = {"a": State(after={HOUR: To(do=boom)}, on={"add": To(do=add_one)})}
     row = pair(flat(go=twice), Machine("n", initial="a", states=states))
-    lag(clock)
+    lag(2 * HOUR)
     row.send("go")
     assert Pair.objects.get().count == 2
 
@@ -155,11 +149,11 @@ def test_queued_machine_sets_the_field_that_the_sender_follows(pair, clock, writ
     assert Pair.objects.get().first == "late"
 
 
-def test_caller_gets_the_other_machine_after_a_refusal(pair, clock):
+def test_caller_gets_the_other_machine_after_a_refusal(pair, clock, lag):
     tell = To("late", do=lambda s: s.instance.second_machine.send("go"))
     states = {"a": State(after={HOUR: tell}, on={"pay": "late"}), "late": State()}
     row = pair(Machine("n", initial="a", states=states), on_go(add_one))
-    lag(clock)
+    lag(2 * HOUR)
     with pytest.raises(EventRefused):
         row.send("pay")
     assert row.second == Pair.objects.get().second
@@ -242,13 +236,13 @@ def test_an_action_cannot_assign_the_other_machine(pair, write_path):
         row.send("go")
 
 
-def test_a_timer_sees_what_the_timer_before_it_wrote(mount, clock):
+def test_a_timer_sees_what_the_timer_before_it_wrote(mount, clock, lag):
     def fee(step):
         Thing.objects.update(count=F("count") + 10)
 
     after = {HOUR: To(do=fee), HOUR * 1.5: To(do=add_one)}
     mount(Machine("m", initial="a", states={"a": State(after=after)})).objects.create()
-    lag(clock)
+    lag(2 * HOUR)
     worker.run_due("default")
     assert Thing.objects.get().count == 11
 

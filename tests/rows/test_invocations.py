@@ -140,10 +140,10 @@ def test_leaving_the_state_cancels_a_call_that_has_not_started(charging, clock, 
     assert calls == refunds == []
 
 
-def test_an_overdue_deadline_is_applied_before_a_call_starts(charging, clock):
+def test_an_overdue_deadline_is_applied_before_a_call_starts(charging, lag):
     calls = []
     row = charging(calls.append, after={5: "cancelled"})
-    runtime_clock.virtual = lambda: clock.now() + DAY
+    lag(DAY)
     worker.Pass("default", "calls").run(runtime_clock.virtual())
     assert (state(row), calls) == ("cancelled", [])
 
@@ -306,10 +306,10 @@ def test_every_database_stores_the_deepest_value_allowed(mount, clock, key, leve
     assert row.state_machine.history().last().outputs == [["echo", deep]]
 
 
-def test_a_result_that_came_in_time_beats_an_overdue_timer(charging, clock, refunds):
+def test_a_result_that_came_in_time_beats_an_overdue_timer(charging, lag, refunds):
     row = charging(lambda call: None, after={5: "cancelled"})
     assert run_call("default", Job.objects.get(kind="invocation").id, [])
-    runtime_clock.virtual = lambda: clock.now() + DAY
+    lag(DAY)
     worker.run_due("default")
     assert (state(row), refunds) == ("paid", [])
 

@@ -6,7 +6,6 @@ from django.db.models import F
 
 from django_statekit import At, EventRefused, Machine, State, To
 from django_statekit.models import Job, discard_job, retry_job
-from django_statekit.runtime import clock as runtime_clock
 from tests.app.models import Order, Thing
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("write_path")]
@@ -21,17 +20,6 @@ def state(row):
 
 def events(row):
     return [entry.event for entry in row.state_machine.history()][1:]
-
-
-@pytest.fixture
-def lag(clock):
-    """Lets time pass with no worker running."""
-
-    def lag(duration):
-        later = runtime_clock.virtual() + duration
-        runtime_clock.virtual = lambda: later
-
-    return lag
 
 
 def test_a_timer_fires_once_and_never_early(clock):

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any
 from uuid import UUID
 
 from celery import current_app
 from django.apps import apps
-from django.db.models import Count, Min
+from django.db.models import Count, Min, Q
 
 from django_statekit.charts import storage
 from django_statekit.charts.definition import At
@@ -23,6 +23,7 @@ from django_statekit.runtime.binding import Binding, all_rows
 from django_statekit.runtime.broker import SWEEP_TASK
 from django_statekit.runtime.commit import complete
 from django_statekit.runtime.enqueue import new_job
+from django_statekit.runtime.lifecycle import RECHECK
 from django_statekit.runtime.paging import pages
 from django_statekit.runtime.row import LockedRow
 from django_statekit.runtime.waking import has_broker
@@ -35,10 +36,21 @@ _EXAMPLES = 5
 _FIX = "Run `manage.py statekit doctor --fix`."
 
 
+def stuck(now: datetime, grace: timedelta) -> dict[str, Q]:
+    """The ways in which a job needs attention, each narrowed to the index on lane and due time."""
+    unfinished = Q(lane__in=Job.Lane.values)
+    return {
+        "failed": unfinished & Q(status=Job.Status.FAILED, due_at=None),
+        "parked": unfinished & Q(status=Job.Status.PARKED, due_at__lt=now + RECHECK + grace),
+        "overdue": unfinished & Q(due_at__lt=now - grace),
+    }
+
+
 def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
     jobs, now = all_rows(Job, db).order_by(), clock.read(db)
     held = (Job.Status.PARKED, Job.Status.WAITING)
-    late = jobs.filter(lane__in=Job.Lane.values, due_at__lt=now - grace).exclude(status__in=held)
+    ways = stuck(now, grace)
+    late = jobs.filter(ways["overdue"]).exclude(status__in=held)
     for queue, count, oldest in late.values_list("queue").annotate(Count("pk"), Min("due_at")):
         where = f' in the queue "{queue}"' if queue else ""
         yield Problem(
@@ -51,8 +63,8 @@ def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
         Job.Status.PARKED: "The chart has no place for a parked job; its last error says why. "
         "Finish the deploy or migration, or discard it.",
     }
-    stuck = jobs.filter(status__in=hints).order_by("status", "machine")
-    for status, machine, count in stuck.values_list("status", "machine").annotate(Count("pk")):
+    halted = jobs.filter(ways["failed"] | ways["parked"]).order_by("status", "machine")
+    for status, machine, count in halted.values_list("status", "machine").annotate(Count("pk")):
         yield Problem(f"{_jobs(count)} {status} on {machine}.", hints[status])
 
 

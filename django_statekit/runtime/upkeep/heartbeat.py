@@ -2,17 +2,14 @@
 
 from datetime import datetime
 
-from django_statekit.tables import Circuit
-
-# The circuits' table holds a time by key, and their own keys are digests.
-_KEY = "sweep"
+from django_statekit.tables import Heartbeat
 
 
 def beat(db: str, now: datetime) -> None:
-    times = Circuit.objects.using(db)
-    if not times.filter(pk=_KEY).update(open_until=now):
-        times.get_or_create(pk=_KEY, defaults={"open_until": now})
+    beats = Heartbeat.objects.using(db)
+    if not beats.update(at=now):
+        beats.get_or_create(pk=1, defaults={"at": now})
 
 
 def last_beat(db: str) -> datetime | None:
-    return Circuit.objects.using(db).filter(pk=_KEY).values_list("open_until", flat=True).first()
+    return Heartbeat.objects.using(db).values_list("at", flat=True).first()

@@ -27,7 +27,13 @@ class Rename:
         is_moved_already = _is_within(self.new, self.old) and _is_within(path, self.new)
         if is_moved_already or not _is_within(path, self.old):
             return path
-        return self.new + path.removeprefix(self.old)
+        renamed = self.new + path.removeprefix(self.old)
+        if _is_within(self.old, self.new) and _is_within(renamed, self.old):
+            raise ValueError(
+                f'Renaming "{self.old}" to "{self.new}" would turn "{path}" into "{renamed}", '
+                f'which cannot be told from a state that has yet to move. Rename "{path}" first.'
+            )
+        return renamed
 
     def value(self, value: str) -> str:
         leaves = value.split("|")

@@ -1,7 +1,6 @@
 from django.db import migrations, models
 
 import django_statekit.models
-import django_statekit.models.fields
 
 
 class Migration(migrations.Migration):
@@ -27,9 +26,7 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "state_data",
-                    django_statekit.models.fields.StateDataField(
-                        blank=True, editable=False, null=True
-                    ),
+                    django_statekit.models.StateDataField(blank=True, editable=False, null=True),
                 ),
                 ("name", models.CharField(max_length=50, unique=True)),
             ],

@@ -3,7 +3,6 @@ import django.db.models.deletion
 from django.db import migrations, models
 
 import django_statekit.models
-import django_statekit.models.fields
 
 
 class Migration(migrations.Migration):
@@ -57,9 +56,7 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "state_data",
-                    django_statekit.models.fields.StateDataField(
-                        blank=True, editable=False, null=True
-                    ),
+                    django_statekit.models.StateDataField(blank=True, editable=False, null=True),
                 ),
                 ("customer", models.CharField(blank=True, max_length=100)),
                 ("items", models.PositiveSmallIntegerField(default=1)),
@@ -107,9 +104,7 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "state_data",
-                    django_statekit.models.fields.StateDataField(
-                        blank=True, editable=False, null=True
-                    ),
+                    django_statekit.models.StateDataField(blank=True, editable=False, null=True),
                 ),
                 (
                     "quantity",
@@ -165,9 +160,7 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "state_data",
-                    django_statekit.models.fields.StateDataField(
-                        blank=True, editable=False, null=True
-                    ),
+                    django_statekit.models.StateDataField(blank=True, editable=False, null=True),
                 ),
                 ("contents", models.CharField(max_length=100)),
                 (

@@ -1,7 +1,6 @@
 from django.db import migrations
 
 import django_statekit.models
-import django_statekit.models.fields
 
 
 class Migration(migrations.Migration):
@@ -13,9 +12,7 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="task",
             name="state_data",
-            field=django_statekit.models.fields.StateDataField(
-                blank=True, editable=False, null=True
-            ),
+            field=django_statekit.models.StateDataField(blank=True, editable=False, null=True),
         ),
         migrations.AlterField(
             model_name="task",
