@@ -108,7 +108,7 @@ def test_a_stale_page_gives_a_message(admin_client, packing, event):
 
 @pytest.mark.parametrize("atomic_requests", [False, True])
 def test_an_overdue_timer_stays_fired_when_it_refuses_the_event(
-    admin_client, clock, lag, atomic_requests
+    admin_client, lag, monkeypatch, atomic_requests
 ):
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", atomic_requests)
     order = Order.objects.create(state="awaiting_payment")
