@@ -43,15 +43,24 @@ OURS = (Order, lambda row: row.send("flip"))
 FSM = (FsmOrder, lambda row: fsm.send(row.pk, "flip"))
 
 
+def bare_sql(row):
+    table = row._meta.db_table
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute(f"SELECT * FROM {table} WHERE id = %s FOR UPDATE", [row.pk])
+        state = "b" if cursor.fetchone()[-1] == "a" else "a"
+        cursor.execute(f"UPDATE {table} SET state = %s WHERE id = %s", [state, row.pk])
+
+
 def one_send():
     if settings.VENDOR != "postgresql":
         times = compare({"ours": OURS, "fsm": FSM})
         return report(f"One send, {settings.VENDOR}", times["ours"], "fsm", times["fsm"], 1.5)
     xstate = (XStateOrder, lambda row: row.send("flip"))
-    times = compare({"ours": OURS, "fsm": FSM, "xstate": xstate})
+    times = compare({"ours": OURS, "fsm": FSM, "xstate": xstate, "bare": (FsmOrder, bare_sql)})
     require(Entry.objects.count() == PER_ROUND * (ROUNDS + 1), "Entries are missing.")
     report("One send", times["ours"], "fsm", times["fsm"], 2)
     report("One send", times["ours"], "xstate-statemachine", times["xstate"], 5)
+    report("The limit: raw lock and UPDATE, no history", times["bare"], "fsm", times["fsm"])
 
 
 def send_variants():

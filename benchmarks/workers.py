@@ -33,7 +33,7 @@ def worker():
         "C_FORCE_ROOT": "1",
         "PYTHONWARNINGS": "ignore",
     }
-    process = subprocess.Popen([*command, *quiet], env=environment)
+    process = subprocess.Popen([*command, *quiet], env=environment, stdout=subprocess.DEVNULL)
     try:
         [row] = make(Order, 1)
         row.send("work")

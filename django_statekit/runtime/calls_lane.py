@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
@@ -57,18 +58,35 @@ class _Claim:
     call: Call
 
 
-def run_call(db: str, job_id: UUID, results: list[Candidate]) -> bool:
-    """Returns False if the job is busy: someone else has it locked.
+def run_call(db: str, ids: Sequence[UUID], now: datetime, results: list[Candidate]) -> UUID | None:
+    """Run the first of these jobs that is still due and free, and say which it was.
 
     An invocation that has ended is added to `results`, for the caller to apply.
     """
+    job_id = None
     try:
-        claim = _catch_up_and_claim(db, job_id)
+        try:
+            with lifecycle.locked_jobs(db, ids, "skip", first_due=now) as (writes, found, now):
+                if not found:
+                    return None
+                job_id = found[0].id
+                claim = _claim(writes, found[0], now, check_row=True)
+        except _RowIsBehind as behind:
+            _catch_up(db, behind.binding, behind.instance)
+            with lifecycle.locked_jobs(db, [found[0].id], "skip") as (writes, found, now):
+                claim = _claim(writes, found[0], now, check_row=False) if found else None
     except Exception as error:
+        if job_id is None:
+            raise
         # Such as a row that its model cannot load. It must not hold up the jobs behind it.
-        return _put_off(db, job_id, error)
-    if isinstance(claim, bool):
-        return claim
+        _put_off(db, job_id, error)
+    else:
+        if claim:
+            _attempt(db, claim, results)
+    return job_id
+
+
+def _attempt(db: str, claim: _Claim, results: list[Candidate]) -> None:
     run = attempt if claim.job.kind == Job.Kind.INVOCATION else run_attempt
     outcome = run(claim.work.fn, claim.call, claim.work.middleware)
     try:
@@ -80,24 +98,14 @@ def run_call(db: str, job_id: UUID, results: list[Candidate]) -> bool:
     turns.release_next(db, claim.job)
     if job and job.due_at:
         results.append(Candidate(job.id, job.due_at, job.machine, job.model, job.object_id))
-    return True
 
 
-def _catch_up_and_claim(db: str, job_id: UUID) -> _Claim | bool:
-    try:
-        return _claim(db, job_id, check_row=True)
-    except _RowIsBehind as behind:
-        _catch_up(db, behind.binding, behind.instance)
-        return _claim(db, job_id, check_row=False)
-
-
-def _put_off(db: str, job_id: UUID, error: Exception) -> bool:
+def _put_off(db: str, job_id: UUID, error: Exception) -> None:
     with lifecycle.locked_jobs(db, [job_id], "skip") as (writes, found, now):
         if found and is_due(job := found[0], Job.Lane.CALLS, now):
             if job.token:
                 _expire_lease(writes, job)
             lifecycle.step_raised(writes, job, now, error)
-    return bool(found)
 
 
 def _catch_up(db: str, binding: Binding, instance: Model) -> None:
@@ -108,18 +116,16 @@ def _catch_up(db: str, binding: Binding, instance: Model) -> None:
     Batch(db, binding, type(instance), work).run([binding.key_of(instance)])
 
 
-def _claim(db: str, job_id: UUID, check_row: bool) -> _Claim | bool:
-    with lifecycle.locked_jobs(db, [job_id], "skip") as (writes, found, now):
-        if not found or not is_due(job := found[0], Job.Lane.CALLS, now):
-            return bool(found)
-        if job.token:
-            _expire_lease(writes, job)
-        try:
-            claim = _take(writes, job, now, check_row)
-        except (Missing, Stranded) as problem:
-            claim = None
-            lifecycle.park(writes, job, now, str(problem))
-    return claim or True
+def _claim(writes: Writes, job: Job, now: datetime, check_row: bool) -> _Claim | None:
+    if not is_due(job, Job.Lane.CALLS, now):
+        return None
+    if job.token:
+        _expire_lease(writes, job)
+    try:
+        return _take(writes, job, now, check_row)
+    except (Missing, Stranded) as problem:
+        lifecycle.park(writes, job, now, str(problem))
+        return None
 
 
 def _expire_lease(writes: Writes, job: Job) -> None:

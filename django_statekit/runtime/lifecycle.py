@@ -24,12 +24,12 @@ RECHECK = timedelta(minutes=1)
 
 @contextmanager
 def locked_jobs(
-    db: str, ids: Sequence[UUID], lock: statements.Lock
+    db: str, ids: Sequence[UUID], lock: statements.Lock, first_due: datetime | None = None
 ) -> Iterator[tuple[Writes, list[Job], datetime]]:
     """A transaction that holds jobs and no row, and so must not go on to lock one."""
     with transaction.atomic(using=db):
         writes = Writes(db)
-        yield writes, *statements.select(db, Job, Job._meta.pk, ids, lock)
+        yield writes, *statements.select(db, Job, Job._meta.pk, ids, lock, first_due)
         writes.flush()
 
 

@@ -38,7 +38,9 @@ class _Select:
 
 
 @cache
-def _compile_select(db: str, model: type[Model], key: AnyField, lock: Lock, tz: bool) -> _Select:
+def _compile_select(
+    db: str, model: type[Model], key: AnyField, lock: Lock, first_due: bool, tz: bool
+) -> _Select:
     connection = connections[db]
     rows = all_rows(model, db).filter(**{f"{key.attname}__in": RawSQL(_KEYS, ())})
     if lock != "none":
@@ -48,7 +50,10 @@ def _compile_select(db: str, model: type[Model], key: AnyField, lock: Lock, tz: 
             no_key=connection.features.has_select_for_no_key_update,
         )
     rows = rows.annotate(statekit_now=RawSQL(clock.NOW_SQL.get(connection.vendor, "NULL"), ()))
-    compiler = rows.order_by(key.attname).query.get_compiler(db)
+    rows = rows.order_by(key.attname)
+    if first_due:
+        rows = rows.filter(due_at__lte=RawSQL("%s", [None]))[:1]
+    compiler = rows.query.get_compiler(db)
     before_keys, after_keys = compiler.as_sql()[0].split(f"IN ({_KEYS})")
     columns = [column for column, _, _ in compiler.select[:-1]]
     converters = [(i, *found) for i, found in compiler.get_converters(columns).items()]
@@ -56,17 +61,28 @@ def _compile_select(db: str, model: type[Model], key: AnyField, lock: Lock, tz: 
 
 
 def select(
-    db: str, model: type[M], key: AnyField, keys: Sequence[Any], lock: Lock
+    db: str,
+    model: type[M],
+    key: AnyField,
+    keys: Sequence[Any],
+    lock: Lock,
+    first_due: datetime | None = None,
 ) -> tuple[list[M], datetime]:
-    """The rows with these keys, locked in key order, and the database's time."""
+    """The rows with these keys, locked in key order, and the database's time.
+
+    For jobs, `first_due` asks for only the first of them that is due by that time.
+    """
     connection = connections[db]
-    plan = _compile_select(db, model, key, lock, settings.USE_TZ)
+    plan = _compile_select(db, model, key, lock, bool(first_due), settings.USE_TZ)
     values = [key.get_db_prep_value(value, connection) for value in keys]
     if len(keys) > 1 and connection.vendor == "postgresql":
         # The driver takes longer over a placeholder than over an item of an array.
         condition, values = "= ANY(%s)", [values]
     else:
         condition = f"IN ({', '.join(['%s'] * len(keys))})"
+    if first_due:
+        due_at: Any = model._meta.get_field("due_at")
+        values.append(due_at.get_db_prep_value(first_due, connection))
     started = time.monotonic()
     with connection.cursor() as cursor:
         if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):

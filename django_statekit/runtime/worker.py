@@ -58,30 +58,33 @@ class Pass:
             if self.should_stop():
                 break
             if is_steps:
-                self._count(run_steps(self.db, page), len(page))
+                self.done += (done := run_steps(self.db, page))
+                self.busy += len(page) - done
             else:
-                self._run_calls(page)
+                self._run_calls(page, now)
         return self
 
-    def _count(self, done: int, tried: int) -> None:
-        self.done += done
-        self.busy += tried - done
-
-    def _run_calls(self, page: list[Candidate]) -> None:
+    def _run_calls(self, page: list[Candidate], now: datetime) -> None:
         """The results of quick calls are applied together, which is much cheaper."""
         results: list[Candidate] = []
-        for candidate in page:
-            if results:
-                is_old = clock.estimate(self.db) - results[0].due_at > _GATHER
-                # A row's result may cancel its next call.
-                if is_old or any(found.object_id == candidate.object_id for found in results):
-                    self._apply(results)
-                else:
-                    self._leave_results()  # in case this call is slow
-            self._count(run_call(self.db, candidate.id, results), 1)
-            if self.should_stop():
+        left = {candidate.id: candidate.object_id for candidate in page}
+        while left and not self.should_stop():
+            if results and clock.estimate(self.db) - results[0].due_at > _GATHER:
+                self._apply(results)
+            # A row's result goes before its next call, which it may cancel.
+            rows = {result.object_id for result in results}
+            offered = [job_id for job_id, row in left.items() if row not in rows]
+            if offered and results:
+                self._leave_results()  # in case this call is slow
+            if offered and (job_id := run_call(self.db, offered, now, results)):
+                del left[job_id]
+                self.done += 1
+            elif results:
+                self._apply(results)
+            else:
                 break
         self._apply(results)
+        self.busy += len(left)  # or taken by another worker, which looks the same from here
 
     def _apply(self, results: list[Candidate]) -> None:
         if run_steps(self.db, results) < len(results):

@@ -308,7 +308,7 @@ def test_every_database_stores_the_deepest_value_allowed(mount, clock, key, leve
 
 def test_a_result_that_came_in_time_beats_an_overdue_timer(charging, lag, refunds):
     row = charging(lambda call: None, after={5: "cancelled"})
-    assert run_call("default", Job.objects.get(kind="invocation").id, [])
+    assert run_call("default", [Job.objects.get(kind="invocation").id], runtime_clock.virtual(), [])
     lag(DAY)
     worker.run_due("default")
     assert (state(row), refunds) == ("paid", [])

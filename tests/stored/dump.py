@@ -24,7 +24,7 @@ def paying(name):
 
 
 def attempt(row):
-    run_call("default", row.state_machine.jobs().get().id, [])
+    run_call("default", [row.state_machine.jobs().get().id], START, [])
 
 
 def test_write_a_dump(db):
