@@ -60,6 +60,8 @@ class _Waker:
                     until = time.monotonic() + wait
                     if self.broker.publish((db, lane, queue, slot * SLOT), queue, wait):
                         self.remember(key, until)
+                        if due <= now:
+                            self.remember(burst, until + SLOT)
 
     def is_ahead(self, key: tuple[str, str, str, int | None]) -> bool:
         # Not by the estimate of the database's clock, which lags: the message may have run.
