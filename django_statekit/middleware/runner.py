@@ -98,7 +98,11 @@ def _timed_out(error: BaseException | None) -> bool:
 
 def _finish(awaitable: Awaitable[Any], call: Call) -> Any:
     seconds = (call.deadline - call.clock()).total_seconds()
-    run = partial(async_to_sync(_within), seconds, awaitable, call._notes)
+
+    def run() -> Any:
+        # Wrapped on the thread that calls it: older asgiref binds to the loop that it is made in.
+        return async_to_sync(_within)(seconds, awaitable, call._notes)
+
     try:
         asyncio.get_running_loop()
     except RuntimeError:
