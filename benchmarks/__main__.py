@@ -22,6 +22,7 @@ BENCHMARKS = {
     "invocations": ("workers.invocations", "postgresql"),
     "loading": ("sends.loading", "postgresql"),
     "scale": ("scale.growth", "postgresql"),
+    "features": ("features.everything", "postgresql"),
     "memory": None,
 }
 

@@ -8,6 +8,7 @@ import pytest
 from django.core.management import call_command
 
 from django_statekit.charts.storage import FORMAT
+from django_statekit.models import Job
 from django_statekit.runtime.calls_lane import run_call
 from django_statekit.testing import virtual_time
 
@@ -52,4 +53,5 @@ def test_write_a_dump(db):
         Purchase.objects.create(name="child", parent=parent).send("announce")
         Purchase.objects.create(name="adopted", state="on_hold")
         Purchase.objects.filter(name="adopted").update(state_data=None)
+    Job.objects.exclude(last_error="").update(last_error="AttributeError")  # no local paths
     call_command("dumpdata", "stored", "django_statekit", indent=1, output=str(path))
