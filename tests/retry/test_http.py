@@ -2,8 +2,11 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
-import httpx
 import pytest
+
+pytest.importorskip("httpx")
+
+import httpx
 
 from django_statekit.retry import Retry
 from django_statekit.retry.http import AsyncRetryTransport, RetryTransport
