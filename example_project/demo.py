@@ -21,7 +21,7 @@ BANNER = """
 django-statekit demo: http://{host}:{port}/
 Login: demo   Password: demo
 
-Open an order, press Checkout, and watch it expire. The first page lists more to try.
+Check out an order that is ready to pay, then watch it expire on the first page, which lists more.
 Ctrl-C stops everything.
 """
 
