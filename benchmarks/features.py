@@ -1,7 +1,9 @@
 """The features that have no peer, each at two sizes."""
 
 import json
+from functools import partial
 from io import StringIO
+from statistics import median
 
 from django.contrib.auth.models import User
 from django.core.management import call_command
@@ -34,16 +36,24 @@ def config(states):
     )
 
 
+def repeated(work):
+    return median(timed(work) for _ in range(7))
+
+
 def charts():
     sizes = (1000, 10_000)
-    show("from_xstate", "states", sizes, lambda n: timed(Machine.from_xstate, config(n)))
-    for method in ("lint", "to_xstate", "to_mermaid", "to_svg"):
+    show(
+        "from_xstate", "states", sizes, lambda n: repeated(partial(Machine.from_xstate, config(n)))
+    )
+    for method in ("lint", "to_xstate", "to_mermaid"):
         show(
             method,
             "states",
-            (20, 200) if method == "to_svg" else sizes,
-            lambda n, method=method: timed(getattr(Machine.from_xstate(config(n)), method)),
+            sizes,
+            lambda n, method=method: repeated(getattr(Machine.from_xstate(config(n)), method)),
         )
+    # Once, since drawings are cached.
+    show("to_svg", "states", (20, 200), lambda n: timed(Machine.from_xstate(config(n)).to_svg))
 
 
 def tables():
