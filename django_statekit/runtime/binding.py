@@ -27,7 +27,7 @@ class Binding:
         delays = (timer.delay for timer in machine.chart.timers.values())
         self.followed = frozenset(delay.field for delay in delays if isinstance(delay, At))
         # Keys in an instance's __dict__.
-        self.loaded_key = f"_{self.name}_loaded"
+        self.loaded_key: str = field.loaded_key  # type: ignore[attr-defined]
         self.writing_key = f"_{self.name}_writing"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Binding":
