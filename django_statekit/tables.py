@@ -1,6 +1,5 @@
 """The library's tables. They live on the database of the rows that they describe."""
 
-from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 from django.db import models
@@ -35,21 +34,16 @@ class OfRow(models.Model):
         abstract = True
 
     @classmethod
-    def build(cls, db: str, /, **values: Any) -> Self:
-        """An instance that is about to be inserted. The constructor takes ten times as long."""
+    def build(cls, db: str, values: dict[str, Any]) -> Self:
+        """An instance that is about to be inserted. The constructor takes ten times as long.
+
+        `values` has every field, and becomes the instance's own.
+        """
         instance = cls.__new__(cls)
-        instance.__dict__ = {"id": new_id(), **_defaults(cls), **values}
-        instance._state = ModelState()
-        instance._state.adding, instance._state.db = False, db
+        state = values["_state"] = ModelState()
+        state.adding, state.db = False, db
+        instance.__dict__ = values
         return instance
-
-
-@cache
-def _defaults(table: type[OfRow]) -> dict[str, Any]:
-    fields = table._meta.concrete_fields
-    return {
-        f.attname: f.get_default() for f in fields if not (f.has_default() and callable(f.default))
-    }
 
 
 class Entry(OfRow):
@@ -65,7 +59,7 @@ class Entry(OfRow):
     actor_key = models.CharField(max_length=255, blank=True)
     actor_label = models.CharField(max_length=255, blank=True)
     reason = models.TextField(_("reason"), blank=True)
-    key_hash = models.CharField(max_length=64, null=True, blank=True, unique=True)
+    key_hash = models.CharField(max_length=64, null=True, blank=True)
     request_hash = models.CharField(max_length=64, blank=True)
     stayed = models.FloatField(null=True, blank=True)  # seconds in `source`, if this step left it
     created_at = models.DateTimeField(_("time"))
@@ -80,6 +74,8 @@ class Entry(OfRow):
             models.UniqueConstraint(
                 fields=["object_id", "run", "version"], name="statekit_entry_version"
             ),
+            # Not `unique=True`, for which PostgreSQL gets a second index to keep up.
+            models.UniqueConstraint(fields=["key_hash"], name="statekit_entry_key"),
         )
         indexes = (models.Index(fields=["machine", "created_at"], name="statekit_entry_period"),)
 
@@ -140,7 +136,7 @@ class Job(OfRow):
     token = models.CharField(max_length=16, blank=True)  # names the attempt that holds the lease
     effect = models.CharField(max_length=8, choices=Effect, blank=True)
     abandoned = models.BooleanField(default=False)  # its state has been left
-    unique_key = models.CharField(max_length=64, null=True, blank=True, unique=True)
+    unique_key = models.CharField(max_length=64, null=True, blank=True)
     data = models.JSONField(default=dict, blank=True)  # what to call it with, in stored form
     result = models.JSONField(default=dict, blank=True)  # {"value": ...} and {"error": ...}
     last_error = models.TextField(_("last error"), blank=True)
@@ -152,6 +148,7 @@ class Job(OfRow):
         verbose_name_plural = _("jobs")
         default_permissions = ("view", "change")
         permissions = (("force_state", _("Can force a row into a state")),)
+        constraints = (models.UniqueConstraint(fields=["unique_key"], name="statekit_job_unique"),)
         indexes = (
             models.Index(fields=["lane", "due_at", "id"], name="statekit_job_due"),
             models.Index(fields=["object_id", "run", "position"], name="statekit_job_row"),

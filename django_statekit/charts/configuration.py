@@ -108,6 +108,7 @@ class Configuration:
         self.done = _is_finished(family.chart.root, frozenset(self.nodes))
         self.has_always = not self.done and any(node.always for node in self.nodes)
         self.timers = tuple(timer for node in self.nodes for timer in node.timers)
+        self.timer_names = frozenset(() if self.done else (timer.name for timer in self.timers))
         self.plans: dict[tuple[Transition, ...], Plan] = {}
         self.choices: dict[str, Choices] = {}
         self._handlers: dict[str, list[Node]] | None = None

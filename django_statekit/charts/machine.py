@@ -346,7 +346,7 @@ class Machine:
 
     def dump(self, snapshot: Snapshot) -> dict[str, Any]:
         """A snapshot as JSON values."""
-        return {"value": snapshot.value, **storage.dump(self, snapshot)}
+        return storage.dump(self, snapshot)
 
     def load(self, stored: Mapping[str, Any]) -> Snapshot:
         """Read what `dump` made, or raise `Stranded` if the chart has changed too much since."""

@@ -20,42 +20,50 @@ FORMAT = 1
 
 
 def dump(machine: Machine, snapshot: Snapshot) -> dict[str, Any]:
-    context = machine.context_shape.store_checked(snapshot.context)
-    stored = {"format": FORMAT}
-    parts: dict[str, Any] = {
-        "context": context,
-        "history": dict(snapshot.history),
-        "timers": {
+    stored: dict[str, Any] = {"value": snapshot.configuration.value, "format": FORMAT}
+    if context := machine.context_shape.store_checked(snapshot.context):
+        stored["context"] = context
+    if snapshot.history:
+        stored["history"] = dict(snapshot.history)
+    if snapshot.timers:
+        stored["timers"] = {
             name: [alarm.due and alarm.due.isoformat(), alarm.fired]
             for name, alarm in snapshot.timers.items()
-        },
-        "invocations": {name: list(request) for name, request in snapshot.invocations.items()},
-    }
-    return stored | {name: part for name, part in parts.items() if part}
+        }
+    if snapshot.invocations:
+        stored["invocations"] = {name: list(asked) for name, asked in snapshot.invocations.items()}
+    return stored
 
 
 def load(machine: Machine, value: str, stored: Mapping[str, Any], instance: Any = None) -> Snapshot:
-    def stranded(problem: str) -> Stranded:
-        return Stranded(f"{subject(machine.name, instance)} {problem}", "wrong_state")
-
     if stored.get("format", FORMAT) > FORMAT:
-        raise stranded("was stored by a newer django-statekit. Upgrade this process.")
+        raise _stranded(
+            machine, instance, "was stored by a newer django-statekit. Upgrade this process."
+        )
     configuration = machine.configurations.parse(value)
     if configuration is None:
-        raise stranded(
+        raise _stranded(
+            machine,
+            instance,
             f'is in state "{value}", which no longer exists. Move such rows with a RenameState '
-            "migration, or move this one with force()."
+            "migration, or move this one with force().",
         )
     try:
         context = machine.context_shape.load(stored.get("context"))
     except ValidationError as error:
-        raise stranded(
+        raise _stranded(
+            machine,
+            instance,
             f"has a context that no longer fits its type ({describe(errors_by_field(error))}). "
-            "Make the type accept it, or migrate the data."
+            "Make the type accept it, or migrate the data.",
         ) from None
-    timers = {
-        name: Alarm(due and datetime.fromisoformat(due), fired)
-        for name, (due, fired) in stored.get("timers", {}).items()
-    }
-    invocations = {name: Request(*parts) for name, parts in stored.get("invocations", {}).items()}
+    timers, invocations = {}, {}
+    for name, (due, fired) in stored.get("timers", {}).items():
+        timers[name] = Alarm(due and datetime.fromisoformat(due), fired)
+    for name, parts in stored.get("invocations", {}).items():
+        invocations[name] = Request(*parts)
     return Snapshot(configuration, context, stored.get("history", {}), timers, invocations)
+
+
+def _stranded(machine: Machine, instance: Any, problem: str) -> Stranded:
+    return Stranded(f"{subject(machine.name, instance)} {problem}", "wrong_state")

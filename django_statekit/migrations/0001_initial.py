@@ -65,7 +65,7 @@ class Migration(migrations.Migration):
                 ("actor_key", models.CharField(blank=True, max_length=255)),
                 ("actor_label", models.CharField(blank=True, max_length=255)),
                 ("reason", models.TextField(blank=True, verbose_name="reason")),
-                ("key_hash", models.CharField(blank=True, max_length=64, null=True, unique=True)),
+                ("key_hash", models.CharField(blank=True, max_length=64, null=True)),
                 ("request_hash", models.CharField(blank=True, max_length=64)),
                 ("stayed", models.FloatField(blank=True, null=True)),
                 ("created_at", models.DateTimeField(verbose_name="time")),
@@ -80,7 +80,8 @@ class Migration(migrations.Migration):
                 "constraints": [
                     models.UniqueConstraint(
                         fields=("object_id", "run", "version"), name="statekit_entry_version"
-                    )
+                    ),
+                    models.UniqueConstraint(fields=("key_hash",), name="statekit_entry_key"),
                 ],
             },
         ),
@@ -162,7 +163,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("abandoned", models.BooleanField(default=False)),
-                ("unique_key", models.CharField(blank=True, max_length=64, null=True, unique=True)),
+                ("unique_key", models.CharField(blank=True, max_length=64, null=True)),
                 ("data", models.JSONField(blank=True, default=dict)),
                 ("result", models.JSONField(blank=True, default=dict)),
                 ("last_error", models.TextField(blank=True, verbose_name="last error")),
@@ -177,6 +178,9 @@ class Migration(migrations.Migration):
                 "indexes": [
                     models.Index(fields=["lane", "due_at", "id"], name="statekit_job_due"),
                     models.Index(fields=["object_id", "run", "position"], name="statekit_job_row"),
+                ],
+                "constraints": [
+                    models.UniqueConstraint(fields=("unique_key",), name="statekit_job_unique")
                 ],
             },
         ),

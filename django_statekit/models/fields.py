@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models.expressions import RawSQL
+from django.db.models.expressions import Col, RawSQL
 from django.db.models.query_utils import DeferredAttribute
+from pydantic_core import from_json
 
 from django_statekit.charts.machine import Machine
 from django_statekit.charts.names import plain
@@ -64,6 +65,11 @@ class StateDataField(_Guarded, models.JSONField):
     """Added by `StateField`. It holds the version, context and pending work."""
 
     owner: Binding | None = None
+
+    def from_db_value(self, value: Any, expression: Any, connection: BaseDatabaseWrapper) -> Any:
+        if type(expression) is Col and value is not None:
+            return from_json(value)  # Every row that is loaded pays for this.
+        return super().from_db_value(value, expression, connection)
 
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
         if self.is_copy or (add and not self.owner):

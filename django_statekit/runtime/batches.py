@@ -20,14 +20,14 @@ from .writes import Writes
 class Batch:
     """Runs `work` on each row. A chunk that raises is rolled back and redone row by row.
 
-    `prepare` sees a chunk once it is locked, and returns the rows to work on.
+    `prepare` is given a chunk's keys once its rows are locked, and returns those to work on.
     """
 
     db: str
     binding: Binding
     model: type[Model]
     work: Callable[[LockedRow], object]
-    prepare: Callable[[list[LockedRow]], list[LockedRow]] = list
+    prepare: Callable[[list[Any]], list[Any]] = list
     lock: statements.Lock = "wait"
     alone: bool = field(default=False, init=False)
 
@@ -64,9 +64,10 @@ class Batch:
 
     def _run_locked(self, keys: Sequence[Any]) -> dict[Any, object]:
         connection, writes = connections[self.db], Writes(self.db)
-        instances, now = lock_rows(self.db, self.binding, self.model, keys, self.lock)
-        rows = [LockedRow(self.binding, instance, now, writes) for instance in instances]
-        rows = self.prepare(rows) if rows else []
+        found, now = lock_rows(self.db, self.binding, self.model, keys, self.lock)
+        instances = dict(zip(map(self.binding.key_of, found), found, strict=True))
+        del found  # Each row is let go after its turn, which spares the garbage collector.
+        keys = self.prepare(list(instances)) if instances else []
         changes = 0
 
         def flush_first(execute: Callable[..., Any], sql: str, *args: Any) -> Any:
@@ -79,10 +80,11 @@ class Batch:
 
         outcomes = {}
         with connection.execute_wrapper(flush_first):
-            for row in rows:
+            for key in keys:
+                row = LockedRow(self.binding, key, instances.pop(key), now, writes)
                 if changes:
                     row.reload()  # The change may have been to this row.
-                    if not self.prepare([row]):
+                    if not self.prepare([key]):
                         continue
                 before = (changes, len(connection.run_on_commit))
                 try:
@@ -93,6 +95,6 @@ class Batch:
                     if row.stepped or not is_clean:
                         raise
                     outcome = refusal.with_traceback(None)
-                outcomes[row.key] = outcome
+                outcomes[key] = outcome
         writes.flush()
         return outcomes

@@ -13,7 +13,7 @@ from .batches import Batch
 from .binding import Binding
 from .commit import complete
 from .paging import key_chunks
-from .row import LockedRow, row_in_step
+from .row import LockedRow, is_in_step, row_in_step
 from .sending import Command
 
 
@@ -37,20 +37,19 @@ def send_to_all(
     rows = rows.using(rows.db)
     key = binding.model._meta.pk.attname
 
-    def still_matching(locked: list[LockedRow]) -> list[LockedRow]:
+    def still_matching(locked: list[Any]) -> list[Any]:
         if not rows.query.where:
             return locked
-        by_key = {row.key: row for row in locked}
-        first, last = next(iter(by_key)), next(reversed(by_key))
-        between = rows.filter(**{f"{key}__gte": first, f"{key}__lte": last})
+        between = rows.filter(**{f"{key}__gte": locked[0], f"{key}__lte": locked[-1]})
         matching = set(between.values_list(key, flat=True).order_by())
-        return [row for row_key, row in by_key.items() if row_key in matching]
+        return [row_key for row_key in locked if row_key in matching]
 
-    def deliver(row: LockedRow) -> object:
+    def deliver_unless_stepping(row: LockedRow) -> object:
         outermost = row_in_step(row.db, binding, row.instance)
         return command.deliver(row) if outermost is row else outermost
 
-    batch = Batch(rows.db, binding, rows.model, deliver, still_matching)
+    work = deliver_unless_stepping if is_in_step() else command.deliver
+    batch = Batch(rows.db, binding, rows.model, work, still_matching)
     result = BulkResult()
     for chunk in key_chunks(rows, key):
         for row_key, outcome in batch.run(chunk).items():

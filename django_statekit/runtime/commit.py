@@ -17,6 +17,7 @@ from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.shapes import ANY_PAYLOAD
 from django_statekit.charts.snapshot import Result
 from django_statekit.charts.values import conceal, decode
+from django_statekit.columns import new_id
 from django_statekit.signals import post_transition, pre_transition
 from django_statekit.tables import Actor, Entry
 
@@ -50,7 +51,9 @@ def commit(row: LockedRow, binding: Binding, result: Result, cause: Cause) -> En
     entry = _entry(row, binding, before, after, result, cause)
     row.writes.add_entry(entry)
     is_transition = cause.event not in (CREATED, placing.ADOPTED)
-    if is_transition:
+    if is_transition and (
+        pre_transition.receivers or post_transition.receivers or metrics.is_collecting()
+    ):
         _announce(row, binding, entry)
     if instance.pk is None:
         row.records[binding] = after  # An action deleted the row. Its history and outputs remain.
@@ -84,11 +87,7 @@ def complete(row: LockedRow, binding: Binding) -> None:
             return
     column = getattr(row.instance, binding.field.attname)
     moved = not record.version or not column == record.value == configuration.value
-    expected = () if configuration.done else configuration.timers
-    has_all = len(snapshot.timers) == len(expected) and all(
-        t.name in snapshot.timers for t in expected
-    )
-    if has_all and not moved and not binding.followed:
+    if snapshot.timers.keys() == configuration.timer_names and not moved and not binding.followed:
         return
     entered = {key[1:]: datetime.fromtimestamp(at, UTC) for key, at in record.entered.items()}
     result = placing.catch_up(machine, snapshot, entered, row.instance, row.now)
@@ -103,21 +102,18 @@ def _next_record(
     row: LockedRow, binding: Binding, before: Record, result: Result, version: int
 ) -> Record:
     snapshot, now = result.snapshot, row.now.timestamp()
-    entered = {}
-    again = set(result.entered)
+    value, entered, again = snapshot.configuration.value, {}, set(result.entered)
     for node in snapshot.configuration.nodes:
         key = entered_key(node.path)
         entered[key] = now if node in again else before.entered.get(key, now)
     room = binding.field.max_length
-    if room and len(snapshot.value) > room:
+    if room and len(value) > room:
         raise Unstorable(
-            f'{row} would be in "{snapshot.value}", which is longer than the max_length of '
+            f'{row} would be in "{value}", which is longer than the max_length of '
             f"{room}. Raise it on the StateField."
         )
     identity = (before.run, before.object_id, before.model)
-    after = Record(
-        *identity, version, before.inserted, snapshot.value, entered, before.jobs, snapshot
-    )
+    after = Record(*identity, version, before.inserted, value, entered, before.jobs, snapshot)
     if result.stopped or result.timers or result.invocations or result.outputs or result.messages:
         update_jobs(row, binding, before, after, result)
     return after
@@ -132,28 +128,30 @@ def _write(row: LockedRow, binding: Binding, record: Record, *, quiet: bool) -> 
 def _entry(
     row: LockedRow, binding: Binding, before: Record, after: Record, result: Result, cause: Cause
 ) -> Entry:
-    left = result.entered and before.entered
-    outputs = [[name, decode(conceal(ANY_PAYLOAD.store(p)))] for name, p in result.outputs]
-    return Entry.build(
-        row.db,
-        machine=binding.label,
-        object_id=after.object_id,
-        run=after.run,
-        version=after.version,
-        event=cause.event,
-        source=before.value,
-        target=after.value,
-        payload=cause.stored_payload and decode(conceal(cause.stored_payload)),
-        outputs=outputs or None,
-        actor_kind=cause.actor.kind,
-        actor_key=cause.actor.key,
-        actor_label=cause.actor.label,
-        reason=cause.reason,
-        key_hash=cause.key_hash,
-        request_hash=cause.request_hash,
-        stayed=max(row.now.timestamp() - max(before.entered.values()), 0) if left else None,
-        created_at=row.now if settings.USE_TZ else _local(row.now),
-    )
+    stayed = outputs = None
+    if result.entered and before.entered:
+        stayed = max(row.now.timestamp() - max(before.entered.values()), 0.0)
+    if result.outputs:
+        outputs = [[name, decode(conceal(ANY_PAYLOAD.store(p)))] for name, p in result.outputs]
+    values = {
+        "id": new_id(),
+        "machine": binding.label,
+        "object_id": after.object_id,
+        "run": after.run,
+        "version": after.version,
+        "event": cause.event,
+        "source": before.value,
+        "target": after.value,
+        "payload": cause.stored_payload and decode(conceal(cause.stored_payload)),
+        "outputs": outputs,
+        "reason": cause.reason,
+        "key_hash": cause.key_hash,
+        "request_hash": cause.request_hash,
+        "stayed": stayed,
+        "created_at": row.now if settings.USE_TZ else _local(row.now),
+    }
+    values["actor_kind"], values["actor_key"], values["actor_label"] = cause.actor
+    return Entry.build(row.db, values)
 
 
 def _local(moment: datetime) -> datetime:

@@ -11,6 +11,7 @@ from django.db.models import Model
 from django_statekit.charts.nodes import Invocation
 from django_statekit.charts.shapes import ANY_PAYLOAD
 from django_statekit.charts.snapshot import Message, Request, Result
+from django_statekit.columns import new_id
 from django_statekit.conf import options
 from django_statekit.middleware import DuplicateJob, placement
 from django_statekit.tables import Job
@@ -24,6 +25,7 @@ from .row import LockedRow, require_saved
 
 # A position is the step's version, then a count within the step.
 _PER_STEP = 1 << 20
+_DEFAULTS = {field.attname: field.get_default() for field in Job._meta.local_fields}
 
 
 def new_job(
@@ -35,19 +37,21 @@ def new_job(
     due: datetime,
     **more: Any,
 ) -> Job:
-    return Job.build(
-        row.db,
-        machine=binding.label,
-        object_id=record.object_id,
-        run=record.run,
-        model=record.model,
-        kind=kind,
-        name=name,
-        lane=Job.Lane.STEPS if kind == Job.Kind.TIMER else Job.Lane.CALLS,
-        due_at=due,
-        created_at=row.now,
-        **{"data": {}, "result": {}, **more},
-    )
+    values = {
+        "id": new_id(),
+        "machine": binding.label,
+        "object_id": record.object_id,
+        "run": record.run,
+        "model": record.model,
+        "kind": kind,
+        "name": name,
+        "lane": Job.Lane.STEPS if kind == Job.Kind.TIMER else Job.Lane.CALLS,
+        "due_at": due,
+        "created_at": row.now,
+        "data": {},
+        "result": {},
+    }
+    return Job.build(row.db, _DEFAULTS | values | more)
 
 
 def update_jobs(

@@ -7,14 +7,13 @@ from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from django.db import transaction
-
 from django_statekit.charts.attempts import failure_payload
 from django_statekit.retry import Exponential, Retry
 from django_statekit.tables import Job
 
 from . import statements
 from .logs import error_text, log_error, logger
+from .trips import Transaction
 from .writes import Writes
 
 # For steps and messages, which fail through a bug or a deadlock: about eight minutes in all.
@@ -27,10 +26,10 @@ def locked_jobs(
     db: str, ids: Sequence[UUID], lock: statements.Lock, first_due: datetime | None = None
 ) -> Iterator[tuple[Writes, list[Job], datetime]]:
     """A transaction that holds jobs and no row, and so must not go on to lock one."""
-    with transaction.atomic(using=db):
-        writes = Writes(db)
+    writes = Writes(db)
+    with Transaction(writes.connection):
         yield writes, *statements.select(db, Job, Job._meta.pk, ids, lock, first_due)
-        writes.flush()
+        writes.flush(last=True)
 
 
 def schedule(writes: Writes, job: Job, due: datetime, *, wake: bool = True, **changes: Any) -> None:

@@ -67,9 +67,9 @@ def read(binding: Binding, instance: Model, value: str | None = None) -> Record:
 
 
 def to_data(binding: Binding, record: Record) -> dict[str, Any]:
-    data = binding.machine.dump(record.snapshot)
-    data.update(run=record.run, row=record.object_id, version=record.version)
-    data["entered"] = record.entered
+    data = storage.dump(binding.machine, record.snapshot)
+    data["run"], data["row"] = record.run, record.object_id
+    data["version"], data["entered"] = record.version, record.entered
     if record.model:
         data["model"] = record.model
     if record.jobs:

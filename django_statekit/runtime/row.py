@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -42,7 +41,11 @@ def lock_row(db: str, binding: Binding, model: type[Model], key: Any) -> LockedR
     if not found:
         message = f'{model.__name__} {key} is no longer in the database "{db}".'
         raise model.DoesNotExist(message)  # type: ignore[attr-defined]
-    return LockedRow(binding, found[0], now, Writes(db))
+    return LockedRow(binding, binding.key_of(found[0]), found[0], now, Writes(db))
+
+
+def is_in_step() -> bool:
+    return bool(_stepping.get())
 
 
 def row_in_step(db: str, binding: Binding, instance: Model) -> LockedRow | None:
@@ -68,14 +71,16 @@ def require_saved(binding: Binding, instance: Model) -> Any:
 class LockedRow:
     """Use it as a context manager around its steps."""
 
-    def __init__(self, binding: Binding, instance: Model, now: datetime, writes: Writes) -> None:
+    def __init__(
+        self, binding: Binding, key: Any, instance: Model, now: datetime, writes: Writes
+    ) -> None:
         self.binding = binding
-        self.key = binding.key_of(instance)
+        self.key = key
         self.now = now
         self.writes = writes
         self.db = writes.db
         self.saved: set[str] = set()  # attributes that steps have written
-        self.queued: deque[tuple[object, Callable[[LockedRow], object]]] = deque()
+        self.queued: list[tuple[object, Callable[[LockedRow], object]]] = []
         self.bindings = {binding}
         self.draining = False
         self.stepped = False
@@ -119,7 +124,7 @@ class LockedRow:
         self.queued.append((marker, work))
 
     def run_next(self) -> None:
-        marker, work = self.queued.popleft()
+        marker, work = self.queued.pop(0)
         if any(hook is marker for _, hook, _ in reversed(connections[self.db].run_on_commit)):
             self.reload()
             work(self)

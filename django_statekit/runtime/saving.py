@@ -1,12 +1,12 @@
 """Writing a step to its row, so that the rest of the project sees an ordinary save."""
 
-from collections.abc import Collection
+from collections.abc import Collection, KeysView
 from functools import cache
 from itertools import chain
-from operator import is_
+from operator import is_, methodcaller
 from typing import Any
 
-from django.db.models import Model
+from django.db.models import DateTimeField, Model
 from django.db.models.signals import post_save, pre_save
 
 from django_statekit.charts.shapes import IMMUTABLE
@@ -99,19 +99,21 @@ def _is_watched(model: type[Model]) -> bool:
     receivers = chain(*pre_save._live_receivers(model), *post_save._live_receivers(model))
     if any(receiver is not set_aside_later_history for receiver in receivers):
         return True
-    return any(
-        base is not Model
-        and not _SAVE_METHODS.isdisjoint(vars(base))
-        and "_save_is_transparent" not in vars(base)
-        for base in model.__mro__
-    )
+    return not all(map(methodcaller("isdisjoint", _SAVE_METHODS), _namespaces(model)))
 
 
 @cache
-def _plain_fields(model: type[Model]) -> frozenset[str]:
+def _namespaces(model: type[Model]) -> list[KeysView[str]]:
+    """Live views, so that a save() which is patched in later is noticed."""
+    bases = (vars(base) for base in model.__mro__ if base is not Model)
+    return [names.keys() for names in bases if "_save_is_transparent" not in names]
+
+
+@cache
+def _plain_fields(model: type[Model]) -> frozenset[AnyField]:
     """The fields in a model's own table that a bare placeholder can write."""
     return frozenset(
-        field.name
+        field
         for field in model._meta.local_concrete_fields
         if not hasattr(field, "get_placeholder") and not hasattr(field, "get_placeholder_sql")
     )
@@ -139,21 +141,20 @@ def save_step(
         writes.change(binding.model, key, columns)
         return []
 
-    fields = (
-        list(dict.fromkeys(changed + _stamped_fields(model))) if changed else _stamped_fields(model)
-    )
-    computed = [f for f in changed if _is_expression(instance, f)]
+    fields, computed = _stamped_fields(model), []
+    if changed:
+        fields = list(dict.fromkeys(changed + fields))
+        computed = [f for f in changed if _is_expression(instance, f)]
     if (watched := writes.watched.get(model)) is None:
         watched = writes.watched[model] = _is_watched(model)
-    names = [field.name for field in fields]
-    if watched or computed or not _plain_fields(binding.model).issuperset(names):
-        if not _save(binding, instance, writes, [*columns, *names]):
+    if watched or computed or not _plain_fields(binding.model).issuperset(fields):
+        if not _save(binding, instance, writes, [*columns, *(field.name for field in fields)]):
             # The project's save() left the state out, and history must not outrun the row.
             writes.change(binding.model, key, columns)
         fields = fields + watch.changes()
     else:
         for field in fields:
-            columns[field.name] = field.pre_save(instance, False)
+            columns[field.name] = _value_to_save(field, instance, writes)
         writes.change(binding.model, key, columns)
     if changed:
         computed += [f for f in model._meta.concrete_fields if f.generated]
@@ -163,6 +164,16 @@ def save_step(
         instance.refresh_from_db(using=writes.db, fields=[field.attname for field in computed])
     watch.restart()
     return [field.attname for field in fields + computed]
+
+
+def _value_to_save(field: AnyField, instance: Model, writes: Writes) -> Any:
+    if type(field) is not DateTimeField or not field.auto_now:
+        return field.pre_save(instance, False)
+    # Rows that are written together share a time, which is then converted and sent once.
+    if (stamp := writes.stamp) is None:
+        stamp = writes.stamp = field.pre_save(instance, False)
+    setattr(instance, field.attname, stamp)
+    return stamp
 
 
 def _save(binding: Binding, instance: Model, writes: Writes, names: list[str]) -> bool:

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from django.db import connections, transaction
+from django.db import connections
 from django.db.models import Model
 
 from django_statekit import metrics
@@ -21,6 +21,7 @@ from .commit import Cause, commit, complete
 from .digest import digest
 from .firing import fire_overdue
 from .row import LockedRow, lock_row, require_saved, row_in_step
+from .trips import Transaction
 
 T = TypeVar("T")
 
@@ -145,15 +146,14 @@ def under_lock(db: str, binding: Binding, caller: Model, work: Callable[[LockedR
     """Do `work` on the caller's row, freshly read, then bring the caller's instance up to date."""
     key = require_saved(binding, caller)
     connection = connections[db]
-    is_outermost = not connection.in_atomic_block and connection.get_autocommit()
-    with transaction.atomic(using=db):
+    with (transaction := Transaction(connection)):
         row = lock_row(db, binding, type(caller), key)
-        if is_outermost:
+        if transaction.is_outermost:
             # Ahead of the project's own callbacks, which may read the instance or raise.
             connection.on_commit(lambda: row.copy_to(caller))
         with row:
             outcome = work(row)
-        row.writes.flush()
-    if not is_outermost:
+        row.writes.flush(last=True)
+    if not transaction.is_outermost:
         row.copy_to(caller)
     return outcome

@@ -17,7 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Field, Model
 from django.db.models.expressions import RawSQL
 
-from . import clock
+from . import clock, trips
 from .binding import all_rows
 
 M = TypeVar("M", bound=Model)
@@ -39,7 +39,7 @@ class _Select:
 
 @cache
 def _compile_select(
-    db: str, model: type[Model], key: AnyField, lock: Lock, first_due: bool, tz: bool
+    db: str, model: type[Model], key: AnyField, lock: Lock, many: bool, first_due: bool, tz: bool
 ) -> _Select:
     connection = connections[db]
     rows = all_rows(model, db).filter(**{f"{key.attname}__in": RawSQL(_KEYS, ())})
@@ -50,7 +50,7 @@ def _compile_select(
             no_key=connection.features.has_select_for_no_key_update,
         )
     rows = rows.annotate(statekit_now=RawSQL(clock.NOW_SQL.get(connection.vendor, "NULL"), ()))
-    rows = rows.order_by(key.attname)
+    rows = rows.order_by(key.attname) if many else rows.order_by()
     if first_due:
         rows = rows.filter(due_at__lte=RawSQL("%s", [None]))[:1]
     compiler = rows.query.get_compiler(db)
@@ -73,9 +73,11 @@ def select(
     For jobs, `first_due` asks for only the first of them that is due by that time.
     """
     connection = connections[db]
-    plan = _compile_select(db, model, key, lock, bool(first_due), settings.USE_TZ)
+    plan = _compile_select(db, model, key, lock, len(keys) > 1, bool(first_due), settings.USE_TZ)
     values = [key.get_db_prep_value(value, connection) for value in keys]
-    if len(keys) > 1 and connection.vendor == "postgresql":
+    if len(keys) == 1:
+        condition = "= %s"
+    elif connection.vendor == "postgresql":
         # The driver takes longer over a placeholder than over an item of an array.
         condition, values = "= ANY(%s)", [values]
     else:
@@ -84,15 +86,11 @@ def select(
         due_at: Any = model._meta.get_field("due_at")
         values.append(due_at.get_db_prep_value(first_due, connection))
     started = time.monotonic()
-    with connection.cursor() as cursor:
-        if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):
-            # SQLite has no row locks. A write that matches nothing takes the database's.
-            table, column = map(
-                connection.ops.quote_name, (key.model._meta.db_table, str(key.column))
-            )
-            cursor.execute(f"UPDATE {table} SET {column} = {column} WHERE 0")
-        cursor.execute(plan.before_keys + condition + plan.after_keys, values)
-        rows = cursor.fetchall()
+    if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):
+        # SQLite has no row locks. A write that matches nothing takes the database's.
+        table, column = map(connection.ops.quote_name, (key.model._meta.db_table, str(key.column)))
+        trips.write(connection, [f"UPDATE {table} SET {column} = {column} WHERE 0"], [()])
+    rows = trips.read(connection, plan.before_keys + condition + plan.after_keys, values)
     if not rows or rows[-1][-1] is None:
         now = clock.estimate(db)
     elif time.monotonic() - started > _LONG_WAIT:

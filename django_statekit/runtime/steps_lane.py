@@ -76,6 +76,7 @@ class _Group:
         self.db = db
         self.binding = binding
         self.ids: dict[object, list[UUID]] = defaultdict(list)
+        self.jobs: dict[UUID, Job | None] = {}
         for candidate in candidates:
             self.ids[binding.key_from(candidate.object_id)].append(candidate.id)
 
@@ -111,25 +112,23 @@ class _Group:
                 lambda w, job, now: lifecycle.step_raised(w, job, now, error),
             )
 
-    def ids_of(self, row: LockedRow) -> list[UUID]:
-        return self.ids[row.key]
-
-    def read_jobs(self, rows: list[LockedRow]) -> list[LockedRow]:
-        ids = [job_id for row in rows for job_id in self.ids_of(row)]
+    def read_jobs(self, keys: list[object]) -> list[object]:
         # On MySQL a key that differs only by case finds a row that has no jobs here.
+        keys = [key for key in keys if key in self.ids]
+        ids = [job_id for key in keys for job_id in self.ids[key]]
         found = statements.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
-        jobs = {job.id: job for job in found}
-        for row in rows:
-            row.jobs = {job_id: jobs.get(job_id) for job_id in self.ids_of(row)}
-        return [row for row in rows if row.jobs]
+        self.jobs |= dict.fromkeys(ids)
+        self.jobs |= {job.id: job for job in found}
+        return keys
 
     def work(self, row: LockedRow) -> None:
+        row.jobs = {job_id: self.jobs.pop(job_id) for job_id in self.ids[row.key]}
         binding, contain = self.binding, self.batch.alone
         chart = binding.machine.chart
         waiting = set(row.record(binding).jobs.values())
         complete(row, binding)
         fire_overdue(row, binding, contain=contain)
-        for job_id in self.ids_of(row):
+        for job_id in self.ids[row.key]:
             record = row.record(binding)
             is_current = job_id.hex in record.jobs.values()
             if job_id.hex in waiting and not is_current:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -19,11 +20,13 @@ class Writes:
 
     def __init__(self, db: str) -> None:
         self.db = db
+        self.connection = connections[db]
         self.flushing = False
         self.watched: dict[type[Model], bool] = {}
         self.clear()
 
     def clear(self) -> None:
+        self.stamp: datetime | None = None  # for auto_now fields
         self._changes: dict[tuple[type[Model], Any], dict[str, Any]] = {}
         self._entries: list[Entry] = []
         self._jobs: dict[UUID, Job] = {}
@@ -60,7 +63,8 @@ class Writes:
     def after_commit(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
 
-    def flush(self) -> None:
+    def flush(self, *, last: bool = False) -> None:
+        """Pass `last` just before leaving a `Transaction`, which this may then commit."""
         if not (
             self._changes
             or self._entries
@@ -72,15 +76,14 @@ class Writes:
             return
         self.flushing = True
         try:
-            if writes := list(self._statements()):
-                changes.execute(self.db, writes)
+            changes.execute(self.connection, self._statements(), last=last)
         finally:
             self.flushing = False
         callbacks, wakes = self._callbacks, self._wakes
         if wakes:
             callbacks.append(lambda: waking.wake(self.db, wakes))
         if callbacks:
-            connections[self.db].on_commit(lambda: _run_all(callbacks))
+            self.connection.on_commit(lambda: _run_all(callbacks))
         self.clear()
 
     def _statements(self) -> Iterable[changes.Change]:

@@ -1,0 +1,116 @@
+"""Connections that take several statements in one round trip, with nobody looking on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import IntegrityError, OperationalError
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+_KEPT_CURSORS = 64
+
+
+class Line:
+    """Sends through Django's cursors, and keeps them: a new one is slow to set up."""
+
+    begin: str
+    commit: tuple[str, ...]
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.driver = connection.connection
+        self.zone = connection.timezone
+        # Another backend may have work to do for each cursor, such as choosing a tenant.
+        self.is_usable = type(connection).__module__.startswith("django.") and self.can_join()
+        self.has_sent = False
+        self._kept: dict[tuple[str, ...], tuple[str, Any]] = {}
+
+    def send(self, statements: tuple[str, ...], parameters: Sequence[Any]) -> Any:
+        """The cursor, at the last result. After an error, `has_sent` says whether the first ran."""
+        self.has_sent = False
+        kept = self._kept.pop(statements, None)
+        text, cursor = kept or ("; ".join(statements), self.connection.cursor())
+        self._execute(cursor, text, parameters, len(statements))
+        if cursor.cursor.rowcount <= 1:  # It holds on to its rows.
+            if len(self._kept) >= _KEPT_CURSORS:
+                self._kept.clear()
+            self._kept[statements] = text, cursor
+        return cursor
+
+    def can_join(self) -> bool:
+        raise NotImplementedError
+
+    def can_begin(self) -> bool:
+        return True
+
+    def note_transaction(self, is_open: bool) -> None:
+        """Tell the driver what it has not seen for itself."""
+
+    def _execute(self, cursor: Any, text: str, parameters: Sequence[Any], count: int) -> None:
+        raise NotImplementedError
+
+
+class _PostgreSQL(Line):
+    begin, commit = "BEGIN", ("COMMIT",)
+    _UNTOUCHED = (0, 2)  # libpq's statuses for idle, and for a transaction that has met no error
+
+    def can_join(self) -> bool:
+        """Only psycopg 3 with client-side binding, which is Django's default."""
+        cursor = self.driver.cursor_factory
+        name = f"{cursor.__module__}.{cursor.__name__}"
+        return name == "django.db.backends.postgresql.base.Cursor"
+
+    def can_begin(self) -> bool:
+        driver = self.driver
+        return driver.isolation_level is driver.read_only is driver.deferrable is None
+
+    def note_transaction(self, is_open: bool) -> None:
+        # The public setter refuses inside a transaction. `iterator()` goes by this.
+        self.driver._autocommit = not is_open
+
+    def _execute(self, cursor: Any, text: str, parameters: Sequence[Any], count: int) -> None:
+        try:
+            cursor.execute(text, parameters)
+        except BaseException:
+            self.has_sent = self.driver.pgconn.transaction_status not in self._UNTOUCHED
+            raise
+        self.has_sent = True
+        for _ in range(count - 1):
+            cursor.cursor.nextset()
+
+
+class _MySQL(Line):
+    # As Django does it. After BEGIN, a deadlock would leave later statements to commit one by one.
+    begin, commit = "SET autocommit = 0", ("COMMIT", "SET autocommit = 1")
+
+    def can_join(self) -> bool:
+        is_allowed = self.connection.settings_dict["OPTIONS"].get("multi_statements", True)
+        return bool(type(self.driver).__module__ == "MySQLdb.connections" and is_allowed)
+
+    def _execute(self, cursor: Any, text: str, parameters: Sequence[Any], count: int) -> None:
+        cursor.execute(text, parameters)
+        self.has_sent = True
+        try:
+            next_result = cursor.nextset
+            for _ in range(count - 1):
+                next_result()
+        except OperationalError as error:
+            # Django reclassifies these only for the first statement.
+            if error.args[0] in cursor.codes_for_integrityerror:
+                raise IntegrityError(*error.args) from error
+            raise
+
+
+_LINES = {"postgresql": _PostgreSQL, "mysql": _MySQL}
+
+
+def line_of(connection: Any) -> Line | None:
+    """None where a query log, a wrapper or a patch could tell the difference."""
+    if connection.vendor not in _LINES or connection.connection is None:
+        return None
+    is_patched = getattr(connection.cursor, "__func__", None) is not BaseDatabaseWrapper.cursor
+    if is_patched or connection.execute_wrappers or connection.queries_logged:
+        return None
+    line: Line | None = getattr(connection, "statekit_line", None)
+    if not (line and line.driver is connection.connection and line.zone is connection.timezone):
+        line = connection.statekit_line = _LINES[connection.vendor](connection)
+    return line if line.is_usable else None
