@@ -27,13 +27,13 @@ def remove_token():
 
         __hash__ = str.__hash__
 
-    store = calls_lane._store
+    record_end = calls_lane.record_end
 
-    def store_unfenced(db, claim, outcome):
+    def record_unfenced(writes, job, now, claim, outcome):
         claim.job.token = AnyToken()
-        return store(db, claim, outcome)
+        return record_end(writes, job, now, claim, outcome)
 
-    calls_lane._store = store_unfenced
+    calls_lane.record_end = record_unfenced
 
 
 REMOVE = {"lock": remove_lock, "sweep": remove_sweep, "token": remove_token}

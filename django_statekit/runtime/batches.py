@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from django.db import IntegrityError, connections, transaction
+from django.db import IntegrityError, connections
 from django.db.models import Model
 
 from django_statekit.charts.errors import EventRefused
@@ -13,6 +13,7 @@ from . import statements
 from .binding import Binding
 from .paging import chunks
 from .row import LockedRow, lock_rows
+from .trips import Transaction
 from .writes import Writes
 
 
@@ -45,7 +46,7 @@ class Batch:
             progress = "committed"
 
         try:
-            with transaction.atomic(using=self.db):
+            with Transaction(connections[self.db]):
                 connections[self.db].on_commit(note_commit)
                 outcomes = self._run_locked(keys)
                 progress = "committing"

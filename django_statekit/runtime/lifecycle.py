@@ -8,7 +8,7 @@ from typing import Any
 from uuid import UUID
 
 from django_statekit.charts.attempts import failure_payload
-from django_statekit.retry import Exponential, Retry
+from django_statekit.retry import Exponential, Permanent, Retry
 from django_statekit.tables import Job
 
 from . import statements
@@ -21,14 +21,18 @@ STEP_RETRY = Retry(attempts=10, backoff=Exponential(1, cap=300))
 RECHECK = timedelta(minutes=1)
 
 
+class Undeliverable(Permanent):
+    """A message's row refused it, or is gone."""
+
+
 @contextmanager
 def locked_jobs(
-    db: str, ids: Sequence[UUID], lock: statements.Lock, first_due: datetime | None = None
+    db: str, ids: Sequence[UUID], lock: statements.Lock, only: statements.Filter | None = None
 ) -> Iterator[tuple[Writes, list[Job], datetime]]:
     """A transaction that holds jobs and no row, and so must not go on to lock one."""
     writes = Writes(db)
     with Transaction(writes.connection):
-        yield writes, *statements.select(db, Job, Job._meta.pk, ids, lock, first_due)
+        yield writes, *statements.select(db, Job, Job._meta.pk, ids, lock, only)
         writes.flush(last=True)
 
 
@@ -73,6 +77,22 @@ def failure_of(job: Job, error: Exception) -> dict[str, Any]:
     """The changes that hand an invocation's failure to its row's chart."""
     result = job.result | {"error": failure_payload(error, bool(job.effect))}
     return {"lane": Job.Lane.STEPS, "result": result, "last_error": error_text(error)}
+
+
+def hand_to_row(writes: Writes, job: Job, now: datetime) -> None:
+    # No wake-up: this worker takes the step itself.
+    schedule(writes, job, now, wake=False, lane=Job.Lane.STEPS)
+
+
+def give_up(writes: Writes, job: Job, now: datetime, error: Exception) -> None:
+    log_error(f"The {job} failed on attempt {job.attempts}", error)
+    if job.kind == Job.Kind.INVOCATION:
+        hand_to_row(writes, job, now)
+        writes.change_job(job, **failure_of(job, error))
+    elif isinstance(error, Undeliverable):
+        fail(writes, job, effect=Job.Effect.REFUSED, last_error=str(error))
+    else:
+        fail(writes, job, last_error=error_text(error))
 
 
 def abandon(writes: Writes, job: Job, now: datetime) -> None:

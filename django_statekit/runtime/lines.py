@@ -7,6 +7,7 @@ from django.db import IntegrityError, OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 _KEPT_CURSORS = 64
+_KEPT_ROWS = 2  # A cursor holds on to its last result.
 
 
 class Line:
@@ -30,7 +31,7 @@ class Line:
         kept = self._kept.pop(statements, None)
         text, cursor = kept or ("; ".join(statements), self.connection.cursor())
         self._execute(cursor, text, parameters, len(statements))
-        if cursor.cursor.rowcount <= 1:  # It holds on to its rows.
+        if cursor.cursor.rowcount <= _KEPT_ROWS:
             if len(self._kept) >= _KEPT_CURSORS:
                 self._kept.clear()
             self._kept[statements] = text, cursor

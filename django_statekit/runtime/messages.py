@@ -3,26 +3,22 @@
 from datetime import timedelta
 
 from django.core.exceptions import ObjectDoesNotExist
-from django.db import transaction
+from django.db import connections
 
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import EventRefused, Stranded
 from django_statekit.middleware import Call
-from django_statekit.retry import Permanent
 from django_statekit.tables import Job
 
 from .binding import Binding, find_binding, no_such_machine
 from .callables import Missing, Work
-from .lifecycle import STEP_RETRY
+from .lifecycle import STEP_RETRY, Undeliverable
 from .record import own_data
 from .row import lock_row
 from .sending import Command
+from .trips import Transaction
 
 _LEASE = timedelta(minutes=1)
-
-
-class Undeliverable(Permanent):
-    """The row refused the message, or is gone."""
 
 
 def message_callable(sender: Binding, job: Job) -> Work:
@@ -34,7 +30,7 @@ def message_callable(sender: Binding, job: Job) -> Work:
 
     def deliver(call: Call) -> None:
         command = Command(target, address["event"], call.payload, SYSTEM, call.key)
-        with transaction.atomic(using=db):
+        with Transaction(connections[db]):
             try:
                 row = lock_row(db, target, model, target.key_from(address["row"]))
             except ObjectDoesNotExist as gone:
@@ -43,7 +39,7 @@ def message_callable(sender: Binding, job: Job) -> Work:
                 raise Undeliverable(f"{row} was deleted, and its key is now another row's.")
             with row:
                 outcome = command.deliver(row)
-            row.writes.flush()
+            row.writes.flush(last=True)
         if isinstance(outcome, Exception):
             raise outcome
 

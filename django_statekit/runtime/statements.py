@@ -5,16 +5,16 @@ the SELECT, and fields still convert every value.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from django.conf import settings
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Field, Model
+from django.db.models import Field, Model, QuerySet
 from django.db.models.expressions import RawSQL
 
 from . import clock, trips
@@ -23,10 +23,21 @@ from .binding import all_rows
 M = TypeVar("M", bound=Model)
 AnyField: TypeAlias = "Field[Any, Any]"
 Lock = Literal["wait", "skip", "none"]
+Narrow = Callable[[QuerySet[Any]], QuerySet[Any]]
+
+PARAMETER = RawSQL("%s", [None])
 
 _KEYS = "statekit_keys"
+_FEW = 16
 # A reading is taken when the statement starts, so one that waited longer than this is stale.
 _LONG_WAIT = 0.25
+
+
+class Filter(NamedTuple):
+    """`narrow` is compiled once. `values` stand for each `PARAMETER` in it, by field, in order."""
+
+    narrow: Narrow
+    values: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,13 @@ class _Select:
 
 @cache
 def _compile_select(
-    db: str, model: type[Model], key: AnyField, lock: Lock, many: bool, first_due: bool, tz: bool
+    db: str,
+    model: type[Model],
+    key: AnyField,
+    lock: Lock,
+    many: bool,
+    narrow: Narrow | None,
+    tz: bool,
 ) -> _Select:
     connection = connections[db]
     rows = all_rows(model, db).filter(**{f"{key.attname}__in": RawSQL(_KEYS, ())})
@@ -51,9 +68,7 @@ def _compile_select(
         )
     rows = rows.annotate(statekit_now=RawSQL(clock.NOW_SQL.get(connection.vendor, "NULL"), ()))
     rows = rows.order_by(key.attname) if many else rows.order_by()
-    if first_due:
-        rows = rows.filter(due_at__lte=RawSQL("%s", [None]))[:1]
-    compiler = rows.query.get_compiler(db)
+    compiler = (narrow(rows) if narrow else rows).query.get_compiler(db)
     before_keys, after_keys = compiler.as_sql()[0].split(f"IN ({_KEYS})")
     columns = [column for column, _, _ in compiler.select[:-1]]
     converters = [(i, *found) for i, found in compiler.get_converters(columns).items()]
@@ -66,25 +81,24 @@ def select(
     key: AnyField,
     keys: Sequence[Any],
     lock: Lock,
-    first_due: datetime | None = None,
+    only: Filter | None = None,
 ) -> tuple[list[M], datetime]:
-    """The rows with these keys, locked in key order, and the database's time.
-
-    For jobs, `first_due` asks for only the first of them that is due by that time.
-    """
+    """The rows with these keys, locked in key order, and the database's time."""
     connection = connections[db]
-    plan = _compile_select(db, model, key, lock, len(keys) > 1, bool(first_due), settings.USE_TZ)
+    plan = _compile_select(
+        db, model, key, lock, len(keys) > 1, only and only.narrow, settings.USE_TZ
+    )
     values = [key.get_db_prep_value(value, connection) for value in keys]
     if len(keys) == 1:
         condition = "= %s"
-    elif connection.vendor == "postgresql":
+    elif len(keys) > _FEW and connection.vendor == "postgresql":
         # The driver takes longer over a placeholder than over an item of an array.
         condition, values = "= ANY(%s)", [values]
     else:
         condition = f"IN ({', '.join(['%s'] * len(keys))})"
-    if first_due:
-        due_at: Any = model._meta.get_field("due_at")
-        values.append(due_at.get_db_prep_value(first_due, connection))
+    for name, value in only.values.items() if only else ():
+        field: Any = model._meta.get_field(name)
+        values.append(field.get_db_prep_value(value, connection))
     started = time.monotonic()
     if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):
         # SQLite has no row locks. A write that matches nothing takes the database's.

@@ -8,8 +8,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable
-from datetime import datetime
+from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from celery import current_app
@@ -20,6 +20,8 @@ from . import clock
 from .broker import RUN_TASK, Broker
 
 SLOT = 0.025
+_BURST_SLOT = 0.05  # A message costs Celery as much as several quick calls.
+_TICK = 0.25
 _REMEMBERED = 10_000
 
 
@@ -27,6 +29,21 @@ class Wake(NamedTuple):
     lane: str
     queue: str
     due: datetime
+
+
+_Arguments = tuple[str, str, str, float | None]  # database, lane, queue and time
+
+
+class _Message(NamedTuple):
+    arguments: _Arguments
+    countdown: float | None
+    covers: dict[_Arguments, float]  # for how many seconds each of these need not be published
+
+
+def next_tick(db: str) -> datetime:
+    """A moment soon, on a grid, so that the wake-ups that ask for it merge into one."""
+    tick = (clock.estimate(db).timestamp() // _TICK + 1) * _TICK
+    return datetime.fromtimestamp(tick, UTC)
 
 
 def has_broker() -> bool:
@@ -39,35 +56,40 @@ class _Waker:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.broker = Broker()
-        self.ahead: dict[tuple[str, str, str, int | None], float] = {}
+        self.ahead: dict[_Arguments, float] = {}
+
+    def message_for(self, db: str, wake: Wake, again: bool) -> _Message | None:
+        """None if it is beyond the horizon, or a message that will do is on its way."""
+        lane, queue, horizon = wake.lane, wake.queue, options().HORIZON
+        due, now = wake.due.timestamp(), clock.estimate(db).timestamp()
+        if due > now + horizon:
+            return None
+        # Of those due now, a burst's first goes at once and the rest share a slot.
+        burst = (db, lane, queue, None)
+        if due <= now and (again or not horizon or not self.is_ahead(burst)):
+            return _Message(burst, None, {burst: SLOT})
+        width = SLOT if due > now else _BURST_SLOT
+        slot = (math.floor(max(due, now) / width) + 1) * width
+        key, wait = (db, lane, queue, slot), slot - now
+        if self.is_ahead(key) and not again:
+            return None
+        return _Message(key, wait, {key: wait, burst: wait + SLOT} if due <= now else {key: wait})
 
     def wake(self, db: str, wakes: Iterable[Wake], again: bool) -> None:
-        horizon = options().HORIZON
         with self.lock:
-            for lane, queue, moment in wakes:
-                due, now = moment.timestamp(), clock.estimate(db).timestamp()
-                if due > now + horizon:
+            for wake in wakes:
+                if not (message := self.message_for(db, wake, again)):
                     continue
-                # Of those due now, a burst's first goes at once and the rest share a slot.
-                burst = (db, lane, queue, None)
-                if due <= now and (again or not horizon or not self.is_ahead(burst)):
-                    if self.broker.publish((db, lane, queue, None), queue, None):
-                        self.remember(burst, time.monotonic() + SLOT)
-                    continue
-                slot = math.floor(max(due, now) / SLOT) + 1
-                key, wait = (db, lane, queue, slot), slot * SLOT - now
-                if again or not self.is_ahead(key):
-                    until = time.monotonic() + wait
-                    if self.broker.publish((db, lane, queue, slot * SLOT), queue, wait):
-                        self.remember(key, until)
-                        if due <= now:
-                            self.remember(burst, until + SLOT)
+                sent_at = time.monotonic()
+                if self.broker.publish(message.arguments, wake.queue, message.countdown):
+                    for key, seconds in message.covers.items():
+                        self.remember(key, sent_at + seconds)
 
-    def is_ahead(self, key: tuple[str, str, str, int | None]) -> bool:
+    def is_ahead(self, key: _Arguments) -> bool:
         # Not by the estimate of the database's clock, which lags: the message may have run.
         return time.monotonic() < self.ahead.get(key, 0)
 
-    def remember(self, key: tuple[str, str, str, int | None], until: float) -> None:
+    def remember(self, key: _Arguments, until: float) -> None:
         if len(self.ahead) >= _REMEMBERED:
             self.ahead.clear()
         self.ahead[key] = until
@@ -96,9 +118,15 @@ def end_cool_off() -> None:
     _waker.broker.resting_until = 0
 
 
-def wake(db: str, wakes: Iterable[Wake], *, again: bool = False) -> None:
+def is_arranged(db: str, wakes: Iterable[Wake], *, again: bool = False) -> bool:
+    """Whether `wake` would have nothing to publish."""
+    return bool(clock.virtual) or not any(_waker.message_for(db, wake, again) for wake in wakes)
+
+
+def wake(db: str, wakes: Collection[Wake], *, again: bool = False) -> None:
     """Call after the commit. `again` publishes even what this process has published before."""
-    if clock.virtual:
+    # Celery's settings are slow to read, and in a burst most steps have nothing to publish.
+    if is_arranged(db, wakes, again=again):
         return
     if current_app.conf.task_always_eager:
         _run_eagerly(db, wakes)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from django.db.models import Q, QuerySet
 
@@ -12,29 +12,21 @@ from django_statekit.conf import options
 from django_statekit.tables import Job
 
 from . import clock
-from .calls_lane import run_call
+from .calls_lane import Calls
 from .databases import reset_if_broken
 from .paging import CHUNK
 from .steps_lane import Candidate, run_steps
 from .upkeep import heartbeat
-from .waking import SLOT, Wake, wake
+from .waking import SLOT, Wake, next_tick, wake
 
 _CALLS_PAGE = 50
 _TASK_SECONDS = 10
-_TICK = 0.25
-_GATHER = timedelta(seconds=0.05)
 _ROUNDS = 1000
 _SWEEP_JOBS = 10_000
 
 
 def _lane(db: str, lane: str) -> QuerySet[Job]:
     return Job.objects.using(db).filter(lane=lane)
-
-
-def _next_tick(db: str) -> datetime:
-    """A moment soon, on a grid, so that the wake-ups that ask for it merge into one."""
-    tick = (clock.estimate(db).timestamp() // _TICK + 1) * _TICK
-    return datetime.fromtimestamp(tick, UTC)
 
 
 @dataclass
@@ -50,49 +42,17 @@ class Pass:
     busy: int = 0
 
     def run(self, now: datetime) -> "Pass":
-        is_steps = self.lane == Job.Lane.STEPS
+        is_steps, calls = self.lane == Job.Lane.STEPS, Calls(self.db, now)
         for page in self._pages(now, CHUNK if is_steps else _CALLS_PAGE):
             # Any call may be slow, so two are already a backlog.
             if len(page) >= (CHUNK if is_steps else 2):
                 self.on_backlog()
             if self.should_stop():
                 break
-            if is_steps:
-                self.done += (done := run_steps(self.db, page))
-                self.busy += len(page) - done
-            else:
-                self._run_calls(page, now)
+            done = run_steps(self.db, page) if is_steps else calls.run(page, self.should_stop)
+            self.done += done
+            self.busy += len(page) - done
         return self
-
-    def _run_calls(self, page: list[Candidate], now: datetime) -> None:
-        """The results of quick calls are applied together, which is much cheaper."""
-        results: list[Candidate] = []
-        left = {candidate.id: candidate.object_id for candidate in page}
-        while left and not self.should_stop():
-            if results and clock.estimate(self.db) - results[0].due_at > _GATHER:
-                self._apply(results)
-            # A row's result goes before its next call, which it may cancel.
-            rows = {result.object_id for result in results}
-            offered = [job_id for job_id, row in left.items() if row not in rows]
-            if offered and results:
-                self._leave_results()  # in case this call is slow
-            if offered and (job_id := run_call(self.db, offered, now, results)):
-                del left[job_id]
-                self.done += 1
-            elif results:
-                self._apply(results)
-            else:
-                break
-        self._apply(results)
-        self.busy += len(left)  # or taken by another worker, which looks the same from here
-
-    def _apply(self, results: list[Candidate]) -> None:
-        if run_steps(self.db, results) < len(results):
-            self._leave_results()
-        results.clear()
-
-    def _leave_results(self) -> None:
-        wake(self.db, [Wake(Job.Lane.STEPS.value, "", _next_tick(self.db))])
 
     def _pages(self, now: datetime, size: int) -> Iterator[list[Candidate]]:
         jobs = _lane(self.db, self.lane).filter(due_at__lte=now).order_by("due_at", "id")
@@ -153,7 +113,7 @@ def run_woken(db: str, lane: str, queue: str, due: float | None) -> None:
     if is_time_up():
         wake_again(now, again=True)
     elif walk.busy:
-        wake_again(_next_tick(db), again=False)
+        wake_again(next_tick(db), again=False)
 
 
 def next_due(db: str, lane: str) -> datetime | None:

@@ -5,7 +5,7 @@ from django.db import Error, OperationalError, connection, transaction
 
 from django_statekit import tasks
 from django_statekit.models import Job
-from django_statekit.runtime import calls_lane, clock, waking, worker
+from django_statekit.runtime import claims, clock, waking, worker
 from tests.processes.cluster import committed, losing_messages
 from tests.processes.rows import arm, start, state_of
 
@@ -98,14 +98,14 @@ def test_a_task_that_is_out_of_time_hands_on_the_rest(published, monkeypatch):
 
 def test_a_call_that_cannot_be_claimed_backs_off_and_holds_up_no_other(app, monkeypatch):
     broken, sound = start("succeed"), start("succeed")
-    read_row = calls_lane._read_row
+    read_row = claims._read_row
 
     def read_unless_broken(db, binding, job):
         if job.object_id == str(broken.pk):
             raise OperationalError("no such column")
         return read_row(db, binding, job)
 
-    monkeypatch.setattr(calls_lane, "_read_row", read_unless_broken)
+    monkeypatch.setattr(claims, "_read_row", read_unless_broken)
     before = clock.read("default")
     tasks.run("default", "calls")
 

@@ -12,8 +12,8 @@ from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_jo
 from django_statekit.retry import Exponential, Retry
 from django_statekit.runtime import clock as runtime_clock
 from django_statekit.runtime import worker
-from django_statekit.runtime.calls_lane import run_call
 from tests.app.models import Thing
+from tests.rows.helpers import call_without_applying
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("write_path")]
 
@@ -308,7 +308,7 @@ def test_every_database_stores_the_deepest_value_allowed(mount, clock, key, leve
 
 def test_a_result_that_came_in_time_beats_an_overdue_timer(charging, lag, refunds):
     row = charging(lambda call: None, after={5: "cancelled"})
-    assert run_call("default", [Job.objects.get(kind="invocation").id], runtime_clock.virtual(), [])
+    call_without_applying(Job.objects.get(kind="invocation"))
     lag(DAY)
     worker.run_due("default")
     assert (state(row), refunds) == ("paid", [])

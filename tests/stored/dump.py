@@ -9,8 +9,8 @@ from django.core.management import call_command
 
 from django_statekit.charts.storage import FORMAT
 from django_statekit.models import Job
-from django_statekit.runtime.calls_lane import run_call
 from django_statekit.testing import virtual_time
+from tests.rows.helpers import call_without_applying
 
 from . import models
 from .models import Purchase
@@ -25,7 +25,7 @@ def paying(name):
 
 
 def attempt(row):
-    run_call("default", [row.state_machine.jobs().get().id], START, [])
+    call_without_applying(row.state_machine.jobs().get())
 
 
 def test_write_a_dump(db):

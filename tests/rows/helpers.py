@@ -1,0 +1,9 @@
+from django_statekit.runtime import clock
+from django_statekit.runtime.calls_lane import Calls
+
+
+def call_without_applying(job):
+    calls = Calls("default", clock.read("default"))
+    _, claim = calls.claim_first([job.id])
+    calls.call(claim)
+    calls.store()
