@@ -1,4 +1,7 @@
+from contextlib import ExitStack
+
 import pytest
+from django.db import connections
 from django.db.models.signals import post_save
 
 from django_statekit.runtime import clock as runtime_clock
@@ -54,6 +57,27 @@ def write_path(request):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped")
+    parser.addoption(
+        "--sql",
+        choices=["committed", "observed"],
+        help="commit steps, instead of nesting them in the test's transaction; or watch each query",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items if config.getoption("--sql") == "committed" else ():
+        marker = item.get_closest_marker("django_db")
+        if marker or "db" in item.fixturenames:
+            options = (marker.kwargs if marker else {}) | {"transaction": True}
+            item.add_marker(pytest.mark.django_db(**options), append=False)
+
+
+@pytest.fixture(autouse=True)
+def observed_sql(request):
+    with ExitStack() as stack:
+        for connection in connections.all() if request.config.option.sql == "observed" else ():
+            stack.enter_context(connection.execute_wrapper(lambda run, *query: run(*query)))
+        yield
 
 
 def fail_if_skipped(config, report):

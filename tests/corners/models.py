@@ -51,3 +51,11 @@ class Pair(StateMachineMixin, models.Model):
     second = StateField(placeholder())
     count = models.IntegerField(default=0)
     due_at = models.DateTimeField(null=True)
+
+
+class Checked(StateMachineMixin, models.Model):
+    state = StateField(Machine("corner", initial="a", states={"a": State()}))
+    balance = models.IntegerField(default=0)
+
+    class Meta:
+        constraints = [models.CheckConstraint(condition=models.Q(balance__gte=0), name="covered")]

@@ -2,7 +2,7 @@ import gc
 import weakref
 
 import pytest
-from django.db import OperationalError, connection
+from django.db import OperationalError, connection, transaction
 from django.db.models import Count, F
 
 from django_statekit import SYSTEM, EventRefused, Machine, State, To
@@ -164,7 +164,7 @@ def test_a_transaction_that_the_database_ended_is_not_reported_as_applied(things
 
     things(6, lambda step: 1 / (step.instance.count - 5))
     monkeypatch.setattr(connection, "savepoint_rollback", lose_savepoint)
-    with pytest.raises((OperationalError, ZeroDivisionError)):
+    with transaction.atomic(), pytest.raises((OperationalError, ZeroDivisionError)):
         Thing.objects.all().send("go")
 
 

@@ -61,6 +61,19 @@ def test_a_batch_stores_what_save_would(mount, name):
     assert bulk == saved
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("ratio", [0.1 + 0.2, 1e300, 1e-300, 2.0]),
+        ("token", [UUID(int=0), UUID(int=2**128 - 1)]),
+        ("text", ["null", "\\u0000", "a\nb\t\x1f", "\U0001f600\u2028", "'); SELECT 1; --"]),
+    ],
+)
+def test_values_all_of_one_type_are_stored_as_save_would(mount, name, values):
+    bulk, saved = bulk_and_saved(mount, name, [*values, None])
+    assert bulk == saved == [*values, None]
+
+
 def test_a_batch_sets_and_clears_foreign_keys(mount):
     def adopt(step):
         step.instance.parent = None if step.instance.parent_id else first

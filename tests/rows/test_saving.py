@@ -178,7 +178,7 @@ def test_transition_signals_come_before_and_after_the_commit(
 
     listen(pre_transition, note, Order)
     listen(post_transition, note, Order)
-    with django_capture_on_commit_callbacks(execute=True):
+    with django_capture_on_commit_callbacks(execute=True), transaction.atomic():
         Order.objects.create().send("checkout")
         assert seen == [(pre_transition, "checkout", "cart", "awaiting_payment")]
     assert seen[1:] == [(post_transition, "checkout", "cart", "awaiting_payment")]

@@ -227,7 +227,7 @@ def test_a_recreated_key_inherits_nothing(clock):
 
 def test_deletes_stay_fast(django_assert_num_queries):
     TextKey.objects.create(pk="a")
-    with django_assert_num_queries(1):
+    with transaction.atomic(), django_assert_num_queries(1):
         TextKey.objects.all().delete()
 
 
