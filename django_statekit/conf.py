@@ -24,6 +24,7 @@ class Options:
     MIDDLEWARE: Sequence[str | Middleware] = ()
     METRICS: str | None = None
     LOG_TRACEBACKS: bool = False
+    JOIN_STATEMENTS: bool = True
 
     def __post_init__(self) -> None:
         # django-celery-beat stores intervals as whole seconds.

@@ -34,11 +34,17 @@ def describe(errors: dict[str, list[str]]) -> str:
     return "; ".join(shown[:10])
 
 
-def _copy_dict(value: Any) -> Any:
-    for item in value.values():
-        if type(item) not in IMMUTABLE:
-            return copy.deepcopy(value)
-    return value.copy()
+def _copy(value: Any) -> Any:
+    """As `deepcopy`, which takes ten times as long over plain dicts and lists."""
+    if type(value) is dict:
+        twin = value.copy()
+        for key, item in value.items():
+            if type(item) not in IMMUTABLE:
+                twin[key] = _copy(item)
+        return twin
+    if type(value) is list:
+        return [item if type(item) in IMMUTABLE else _copy(item) for item in value]
+    return copy.deepcopy(value)
 
 
 def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: Collection[Any]) -> bool:
@@ -46,7 +52,8 @@ def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: Collection
     for key, value in new.items():
         if key in counters and type(value) is int and value.bit_length() < 64:
             continue
-        if value is not old.get(key, _ABSENT):
+        before = old.get(key, _ABSENT)
+        if value is not before and not (type(value) in (dict, list) and value == before):
             return False
     return True
 
@@ -80,14 +87,11 @@ class Shape:
     def load(self, stored: Any) -> Any:
         return decode(stored)
 
-    def check(self, stored: Any) -> None:
-        """Raise unless `load` will take this."""
-
     def store_checked(self, value: Any) -> Any:
         """An action may have put anything in a typed field, and what is written must load again."""
         stored = self.store(value)
         try:
-            self.check(stored)
+            self.load(stored)
         except ValidationError as error:
             problems = describe(errors_by_field(error))
             raise Unstorable(f"{self.what} is not valid: {problems}") from None
@@ -136,9 +140,6 @@ class TypedShape(Shape):
         plain = {} if stored is None and self.is_record else decode(stored)
         return self.adapter.validate_python(plain, strict=False, by_alias=False, by_name=True)
 
-    def check(self, stored: Any) -> None:
-        self.load(stored)
-
     def check_change(self, old: Any, new: Any) -> None:
         comparable = self._counters and type(new) is type(old)
         if not (comparable and _only_counted(old.__dict__, new.__dict__, self._counters)):
@@ -148,7 +149,7 @@ class TypedShape(Shape):
         if not self._copies_by_dict:
             return copy.deepcopy(value)
         twin = object.__new__(type(value))
-        object.__setattr__(twin, "__dict__", _copy_dict(value.__dict__))
+        object.__setattr__(twin, "__dict__", _copy(value.__dict__))
         return twin
 
 
@@ -166,17 +167,16 @@ class DefaultsShape(Shape):
         return {**decode(self.defaults), **decode(stored or {})}
 
     def store_checked(self, value: Any) -> Any:
-        return {} if value == {} else super().store_checked(value)
-
-    def check(self, stored: Any) -> None:
-        if not isinstance(decode(stored), dict):
+        stored = {} if value == {} else self.store(value)
+        if type(value) is not dict and not isinstance(decode(stored), dict):
             raise Unstorable(f"{self.what} must be a dict.")
+        return stored
 
     def check_change(self, old: Any, new: Any) -> None:
         if type(new) is not dict or not _only_counted(old, new, self._counters):
             self.store_checked(new)
 
-    copy = staticmethod(_copy_dict)
+    copy = staticmethod(_copy)
 
 
 ANY_PAYLOAD = Shape("The payload", limits.PAYLOAD_SIZE)

@@ -19,7 +19,7 @@ from .writes import Writes
 
 @dataclass
 class Batch:
-    """Runs `work` on each row. A chunk that raises is rolled back and redone row by row.
+    """Runs `work` on each row. A chunk that raises is rolled back and redone in parts.
 
     `prepare` is given a chunk's keys once its rows are locked, and returns those to work on.
     """
@@ -39,6 +39,7 @@ class Batch:
     def run(self, keys: Sequence[Any]) -> dict[Any, object]:
         """What `work` returned or raised for each row that it was given, by key."""
         self.alone = len(keys) == 1
+        started: list[Any] = []
         progress = "working"
 
         def note_commit() -> None:
@@ -48,7 +49,7 @@ class Batch:
         try:
             with Transaction(connections[self.db]):
                 connections[self.db].on_commit(note_commit)
-                outcomes = self._run_locked(keys)
+                outcomes = self._run_locked(keys, started)
                 progress = "committing"
         except Exception as error:
             is_deferred_check = progress == "committing" and isinstance(error, IntegrityError)
@@ -61,9 +62,11 @@ class Batch:
         else:
             return outcomes
         # Out here, so that each row's error does not keep the whole chunk alive as its context.
-        return {done: outcome for key in keys for done, outcome in self.run([key]).items()}
+        parts = _around_last(keys, started) if started else [[key] for key in keys]
+        return {key: outcome for part in parts if part for key, outcome in self.run(part).items()}
 
-    def _run_locked(self, keys: Sequence[Any]) -> dict[Any, object]:
+    def _run_locked(self, keys: Sequence[Any], started: list[Any]) -> dict[Any, object]:
+        """If a row's work raises, `started` ends with its key. Otherwise it is left empty."""
         connection, writes = connections[self.db], Writes(self.db)
         found, now = lock_rows(self.db, self.binding, self.model, keys, self.lock)
         instances = dict(zip(map(self.binding.key_of, found), found, strict=True))
@@ -82,6 +85,7 @@ class Batch:
         outcomes = {}
         with connection.execute_wrapper(flush_first):
             for key in keys:
+                started.append(key)
                 row = LockedRow(self.binding, key, instances.pop(key), now, writes)
                 if changes:
                     row.reload()  # The change may have been to this row.
@@ -97,5 +101,15 @@ class Batch:
                         raise
                     outcome = refusal.with_traceback(None)
                 outcomes[key] = outcome
+        started.clear()
         writes.flush()
         return outcomes
+
+
+def _around_last(keys: Sequence[Any], started: list[Any]) -> list[list[Any]]:
+    """The rows that went well, the one that raised, and the rest in halves in case more do."""
+    culprit, passed = started[-1], set(started[:-1])
+    before = [key for key in keys if key in passed]
+    rest = [key for key in keys if key not in passed and key != culprit]
+    half = len(rest) // 2
+    return [before, [key for key in keys if key == culprit], rest[:half], rest[half:]]

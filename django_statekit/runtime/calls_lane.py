@@ -5,6 +5,7 @@ results are applied together.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, NamedTuple
@@ -23,10 +24,13 @@ from .databases import reset_if_broken
 from .endings import record_end
 from .statements import PARAMETER, Filter
 from .steps_lane import Candidate, run_steps
-from .waking import Wake, is_arranged, next_tick, wake
+from .waking import Wake, next_tick, wake, would_publish
 
 _GATHER = timedelta(seconds=0.05)
 _OFFERED = 8  # jobs to choose from in one claim, since other workers have the same page
+
+
+_Taken = tuple[UUID | None, Claim | None]
 
 
 class _Ended(NamedTuple):
@@ -60,7 +64,7 @@ class Calls:
             if not offered or (self.results and now - self.results[0].due_at > _GATHER):
                 self._apply()
                 continue
-            if self.ended and not is_arranged(self.db, self._help()):
+            if (self.ended or self.results) and would_publish(self.db, self._help()):
                 # The broker may be slow, so no outcome or lease should be waiting on it.
                 self.store()
                 self._call_for_help()
@@ -82,13 +86,16 @@ class Calls:
             rows.add(self.ended.claim.job.object_id)
         return list(islice((job_id for job_id, row in left.items() if row not in rows), _OFFERED))
 
-    def claim_first(self, ids: list[UUID]) -> tuple[UUID | None, Claim | None]:
+    def claim_first(self, ids: list[UUID]) -> _Taken:
         """The first of these jobs that is still due and free, and its claim if it is to be run."""
         if self.ended:
             try:
-                return self._store_and_claim(self.ended, ids)
-            except Exception:
-                self.store()  # Whatever is wrong with the next job must not cost this outcome.
+                # An error is met again below, where it cannot cost this outcome.
+                with suppress(Exception):
+                    if both := self._store_and_claim(self.ended, ids):
+                        return both
+            finally:
+                self.store()
         found: list[Job] = []
         only = Filter(_first_due, {"due_at": self.now})
         try:
@@ -100,12 +107,14 @@ class Calls:
             claim = recover(self.db, found[0].id, error)
         return found[0].id if found else None, claim
 
-    def _store_and_claim(self, ended: _Ended, ids: list[UUID]) -> tuple[UUID | None, Claim | None]:
+    def _store_and_claim(self, ended: _Ended, ids: list[UUID]) -> _Taken | None:
+        """None, with nothing done, unless the ended job is among the first two that are free."""
         own_id = ended.claim.job.id
         only = Filter(_first_due_and_ended, {"due_at": self.now, "id": own_id})
         with lifecycle.locked_jobs(self.db, [own_id, *ids], "skip", only) as (writes, found, now):
             jobs: dict[Any, Job] = {job.id: job for job in found}
-            own = jobs.pop(own_id)  # Raises if it is busy, and so has to be waited for.
+            if not (own := jobs.pop(own_id, None)):
+                return None
             has_result = record_end(writes, own, now, *ended)
             job = next(iter(jobs.values()), None)
             claim = try_claim(writes, job, now) if job else None
@@ -151,7 +160,7 @@ class Calls:
     def _call_for_help(self) -> None:
         """Have another worker apply the results soon, in case this one is held up."""
         if self.results:
-            wake(self.db, self._help())
+            wake(self.db, [self._help()])
 
-    def _help(self) -> list[Wake]:
-        return [Wake(Job.Lane.STEPS.value, "", next_tick(self.db))]
+    def _help(self) -> Wake:
+        return Wake(Job.Lane.STEPS.value, "", next_tick(self.db))

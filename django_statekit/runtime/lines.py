@@ -1,13 +1,18 @@
 """Connections that take several statements in one round trip, with nobody looking on."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from django.db import IntegrityError, OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
+
+from django_statekit.conf import options
 
 _KEPT_CURSORS = 64
 _KEPT_ROWS = 2  # A cursor holds on to its last result.
+_CANCEL_TIMEOUT = 5
 
 
 class Line:
@@ -15,13 +20,15 @@ class Line:
 
     begin: str
     commit: tuple[str, ...]
+    # Whether statements that are on their way can be stopped, when their caller is interrupted.
+    can_cancel = False
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.driver = connection.connection
         self.zone = connection.timezone
         # Another backend may have work to do for each cursor, such as choosing a tenant.
-        self.is_usable = type(connection).__module__.startswith("django.") and self.can_join()
+        self.is_usable = type(connection).__module__.startswith("django.") and self._can_join()
         self.has_sent = False
         self._kept: dict[tuple[str, ...], tuple[str, Any]] = {}
 
@@ -31,14 +38,11 @@ class Line:
         kept = self._kept.pop(statements, None)
         text, cursor = kept or ("; ".join(statements), self.connection.cursor())
         self._execute(cursor, text, parameters, len(statements))
-        if cursor.cursor.rowcount <= _KEPT_ROWS:
+        if type(cursor) is CursorWrapper and cursor.cursor.rowcount <= _KEPT_ROWS:
             if len(self._kept) >= _KEPT_CURSORS:
                 self._kept.clear()
             self._kept[statements] = text, cursor
         return cursor
-
-    def can_join(self) -> bool:
-        raise NotImplementedError
 
     def can_begin(self) -> bool:
         return True
@@ -46,19 +50,16 @@ class Line:
     def note_transaction(self, is_open: bool) -> None:
         """Tell the driver what it has not seen for itself."""
 
+    def _can_join(self) -> bool:
+        raise NotImplementedError
+
     def _execute(self, cursor: Any, text: str, parameters: Sequence[Any], count: int) -> None:
         raise NotImplementedError
 
 
 class _PostgreSQL(Line):
-    begin, commit = "BEGIN", ("COMMIT",)
-    _UNTOUCHED = (0, 2)  # libpq's statuses for idle, and for a transaction that has met no error
-
-    def can_join(self) -> bool:
-        """Only psycopg 3 with client-side binding, which is Django's default."""
-        cursor = self.driver.cursor_factory
-        name = f"{cursor.__module__}.{cursor.__name__}"
-        return name == "django.db.backends.postgresql.base.Cursor"
+    begin, commit, can_cancel = "BEGIN", ("COMMIT",), True
+    _IDLE, _ACTIVE, _IN_TRANSACTION = range(3)  # libpq's statuses
 
     def can_begin(self) -> bool:
         driver = self.driver
@@ -68,11 +69,23 @@ class _PostgreSQL(Line):
         # The public setter refuses inside a transaction. `iterator()` goes by this.
         self.driver._autocommit = not is_open
 
+    def _can_join(self) -> bool:
+        """psycopg 3.2 or later, with client-side binding, which is Django's default."""
+        cursor = self.driver.cursor_factory
+        name = f"{cursor.__module__}.{cursor.__name__}"
+        is_default = name == "django.db.backends.postgresql.base.Cursor"
+        return is_default and hasattr(self.driver, "cancel_safe")
+
     def _execute(self, cursor: Any, text: str, parameters: Sequence[Any], count: int) -> None:
         try:
             cursor.execute(text, parameters)
         except BaseException:
-            self.has_sent = self.driver.pgconn.transaction_status not in self._UNTOUCHED
+            status = self.driver.pgconn.transaction_status
+            self.has_sent = status not in (self._IDLE, self._IN_TRANSACTION)
+            if status == self._ACTIVE:
+                # Such as by a task's time limit. A write that is waiting would go on to commit.
+                with suppress(self.driver.Error):
+                    self.driver.cancel_safe(timeout=_CANCEL_TIMEOUT)
             raise
         self.has_sent = True
         for _ in range(count - 1):
@@ -83,20 +96,25 @@ class _MySQL(Line):
     # As Django does it. After BEGIN, a deadlock would leave later statements to commit one by one.
     begin, commit = "SET autocommit = 0", ("COMMIT", "SET autocommit = 1")
 
-    def can_join(self) -> bool:
+    def _can_join(self) -> bool:
         is_allowed = self.connection.settings_dict["OPTIONS"].get("multi_statements", True)
         return bool(type(self.driver).__module__ == "MySQLdb.connections" and is_allowed)
 
     def _execute(self, cursor: Any, text: str, parameters: Sequence[Any], count: int) -> None:
-        cursor.execute(text, parameters)
-        self.has_sent = True
         try:
+            cursor.execute(text, parameters)
+            self.has_sent = True
             next_result = cursor.nextset
             for _ in range(count - 1):
                 next_result()
-        except OperationalError as error:
+        except BaseException as error:
+            try:
+                cursor.close()  # Reads the results still to come, which would block a rollback.
+            except self.driver.Error:
+                self.has_sent = True
             # Django reclassifies these only for the first statement.
-            if error.args[0] in cursor.codes_for_integrityerror:
+            codes = cursor.codes_for_integrityerror
+            if isinstance(error, OperationalError) and error.args and error.args[0] in codes:
                 raise IntegrityError(*error.args) from error
             raise
 
@@ -105,7 +123,7 @@ _LINES = {"postgresql": _PostgreSQL, "mysql": _MySQL}
 
 
 def line_of(connection: Any) -> Line | None:
-    """None where a query log, a wrapper or a patch could tell the difference."""
+    """None where a query log, a wrapper or a patched `cursor()` could tell the difference."""
     if connection.vendor not in _LINES or connection.connection is None:
         return None
     is_patched = getattr(connection.cursor, "__func__", None) is not BaseDatabaseWrapper.cursor
@@ -114,4 +132,4 @@ def line_of(connection: Any) -> Line | None:
     line: Line | None = getattr(connection, "statekit_line", None)
     if not (line and line.driver is connection.connection and line.zone is connection.timezone):
         line = connection.statekit_line = _LINES[connection.vendor](connection)
-    return line if line.is_usable else None
+    return line if line.is_usable and options().JOIN_STATEMENTS else None

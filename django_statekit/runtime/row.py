@@ -17,8 +17,8 @@ from django_statekit.tables import Job
 
 from . import record, statements
 from .binding import Binding
+from .field_watch import FieldWatch
 from .record import Record
-from .saving import FieldWatch
 from .writes import Writes
 
 _stepping: ContextVar[tuple[LockedRow, ...]] = ContextVar("statekit_stepping", default=())

@@ -1,17 +1,16 @@
 """Writing a step to its row, so that the rest of the project sees an ordinary save."""
 
-from collections.abc import Collection, KeysView
+from collections.abc import KeysView
 from functools import cache
 from itertools import chain
-from operator import is_, methodcaller
+from operator import methodcaller
 from typing import Any
 
 from django.db.models import DateTimeField, Model
 from django.db.models.signals import post_save, pre_save
 
-from django_statekit.charts.shapes import IMMUTABLE
-
-from .binding import Binding, bindings_of
+from .binding import Binding
+from .field_watch import FieldWatch, is_expression
 from .restoring import set_aside_later_history
 from .statements import AnyField
 from .writes import Writes
@@ -20,78 +19,8 @@ _SAVE_METHODS = frozenset({"save", "save_base", "_save_table", "_do_update"})
 
 
 @cache
-def _ordinary_fields(model: type[Model]) -> tuple[list[AnyField], list[str]]:
-    ours = {field for b in bindings_of(model) for field in (b.field, b.data_field)}
-    fields = [
-        f for f in model._meta.concrete_fields if not (f in ours or f.primary_key or f.generated)
-    ]
-    return fields, [field.attname for field in fields]
-
-
-@cache
 def _stamped_fields(model: type[Model]) -> list[AnyField]:
     return [field for field in model._meta.concrete_fields if getattr(field, "auto_now", False)]
-
-
-class FieldWatch:
-    """Finds the fields that actions change."""
-
-    def __init__(self, instance: Model) -> None:
-        self.instance = instance
-        self.fields, self.attnames = _ordinary_fields(type(instance))
-        self.restart()
-
-    def restart(self) -> None:
-        self.values = list(map(vars(self.instance).get, self.attnames))
-        self.reprs = _reprs(self.values)
-
-    def changes(self) -> list[AnyField]:
-        """The fields changed since the last call or restart."""
-        values, reprs = self.values, self.reprs
-        if not reprs and all(map(is_, values, map(vars(self.instance).get, self.attnames))):
-            return []
-        self.restart()
-        return [
-            field
-            for n, (field, old, new) in enumerate(
-                zip(self.fields, values, self.values, strict=True)
-            )
-            if (n in reprs and reprs[n] != self.reprs.get(n)) or _differs(old, new)
-        ]
-
-    def accept(self, names: Collection[str] | None) -> list[AnyField]:
-        """Take changes to the named fields, or to all, as saved. Returns those fields."""
-        values, reprs = self.values, self.reprs
-        saved = [
-            f for f in self.changes() if names is None or f.name in names or f.attname in names
-        ]
-        if computed := [f.attname for f in saved if _is_expression(self.instance, f)]:
-            self.instance.refresh_from_db(using=self.instance._state.db, fields=computed)
-        self.restart()
-        for n, field in enumerate(self.fields):
-            if field not in saved:
-                self.values[n] = values[n]
-                self.reprs.pop(n, None)
-                self.reprs |= {n: reprs[n]} if n in reprs else {}
-        return saved
-
-
-def _is_expression(instance: Model, field: AnyField) -> bool:
-    return hasattr(vars(instance).get(field.attname), "resolve_expression")
-
-
-def _reprs(values: list[Any]) -> dict[int, str]:
-    """A repr shows edits made in place, and tells [1] from [True]."""
-    if IMMUTABLE.issuperset(map(type, values)):
-        return {}
-    return {n: repr(value) for n, value in enumerate(values) if type(value) not in IMMUTABLE}
-
-
-def _differs(old: Any, new: Any) -> bool:
-    if old is new:
-        return False
-    is_new_file = not getattr(new, "_committed", True)  # Files compare by name alone.
-    return old != new or isinstance(old, bool) != isinstance(new, bool) or is_new_file
 
 
 def _is_watched(model: type[Model]) -> bool:
@@ -144,7 +73,7 @@ def save_step(
     fields, computed = _stamped_fields(model), []
     if changed:
         fields = list(dict.fromkeys(changed + fields))
-        computed = [f for f in changed if _is_expression(instance, f)]
+        computed = [f for f in changed if is_expression(instance, f)]
     if (watched := writes.watched.get(model)) is None:
         watched = writes.watched[model] = _is_watched(model)
     if watched or computed or not _plain_fields(binding.model).issuperset(fields):
@@ -162,7 +91,10 @@ def save_step(
     if computed:
         writes.flush()
         instance.refresh_from_db(using=writes.db, fields=[field.attname for field in computed])
-    watch.restart()
+    if changed or computed:
+        watch.restart()
+    else:
+        watch.note_assignments()
     return [field.attname for field in fields + computed]
 
 

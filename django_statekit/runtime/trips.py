@@ -1,9 +1,11 @@
-"""Sending SQL in few round trips: a step makes one to lock its row, and one to write and commit."""
+"""Sending SQL in few round trips: on PostgreSQL, one to lock a row and one to write and commit."""
 
 from collections.abc import Sequence
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
+from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import Atomic
 
@@ -14,6 +16,13 @@ class _Savepoint(str):
     """Its name is used again, but Django must tell each use apart to drop the right callbacks."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+def _is_unpatched() -> bool:
+    """Query caches patch `Atomic`, and must see every block begin and end."""
+    enter, leave = vars(Atomic)["__enter__"], vars(Atomic)["__exit__"]
+    is_plain = type(enter) is type(leave) is FunctionType
+    return is_plain and enter.__globals__ is leave.__globals__ is vars(transaction)
 
 
 class Transaction(Atomic):
@@ -34,7 +43,7 @@ class Transaction(Atomic):
         connection = self.connection
         connection.close_if_health_check_failed()
         self.is_outermost = not connection.in_atomic_block and connection.get_autocommit()
-        line = line_of(connection)
+        line = line_of(connection) if _is_unpatched() else None
         if line and self.is_outermost and line.can_begin():
             connection.in_atomic_block = connection.commit_on_exit = True
             connection.autocommit = connection.needs_rollback = False
@@ -97,7 +106,11 @@ def write(
     block = connection.atomic_blocks[-1] if connection.atomic_blocks else None
     together = list(chain.from_iterable(parameters))
     if last and isinstance(block, Transaction) and block.line:
-        block.line.send((*statements, *block.closing), together)
+        if block.line.can_cancel:
+            block.line.send((*statements, *block.closing), together)
+        else:
+            block.line.send(tuple(statements), together)
+            block.line.send(block.closing, ())
         block.closing = ()
     elif block and (line := line_of(connection)):
         line.send(tuple(statements), together)

@@ -9,21 +9,21 @@ from . import lifecycle
 _ORDERED = (Job.Kind.OUTPUT, Job.Kind.MESSAGE)
 
 
-def _line(db: str, job: Job) -> QuerySet[Job]:
+def _in_turn(db: str, job: Job) -> QuerySet[Job]:
     same_row = Job.objects.using(db).filter(object_id=job.object_id, run=job.run)
     # A refused message has had its turn.
     return same_row.filter(kind=job.kind, name=job.name).exclude(effect=Job.Effect.REFUSED)
 
 
 def must_wait(db: str, job: Job) -> bool:
-    return job.kind in _ORDERED and _line(db, job).filter(position__lt=job.position).exists()
+    return job.kind in _ORDERED and _in_turn(db, job).filter(position__lt=job.position).exists()
 
 
 def release_next(db: str, job: Job) -> None:
     """Call after the commit that ended `job`, so that a job that saw it still there is found."""
     if job.kind not in _ORDERED:
         return
-    first = _line(db, job).order_by("position").values_list("id", flat=True).first()
+    first = _in_turn(db, job).order_by("position").values_list("id", flat=True).first()
     if first is None:
         return
     with lifecycle.locked_jobs(db, [first], "wait") as (writes, found, now):

@@ -20,6 +20,7 @@ from . import clock
 from .broker import RUN_TASK, Broker
 
 SLOT = 0.025
+_BURST_GAP = 0.01  # Jobs that fall due closer together than this are a burst.
 _BURST_SLOT = 0.05  # A message costs Celery as much as several quick calls.
 _TICK = 0.25
 _REMEMBERED = 10_000
@@ -67,13 +68,16 @@ class _Waker:
         # Of those due now, a burst's first goes at once and the rest share a slot.
         burst = (db, lane, queue, None)
         if due <= now and (again or not horizon or not self.is_ahead(burst)):
-            return _Message(burst, None, {burst: SLOT})
+            return _Message(burst, None, {burst: _BURST_GAP})
         width = SLOT if due > now else _BURST_SLOT
         slot = (math.floor(max(due, now) / width) + 1) * width
         key, wait = (db, lane, queue, slot), slot - now
         if self.is_ahead(key) and not again:
             return None
-        return _Message(key, wait, {key: wait, burst: wait + SLOT} if due <= now else {key: wait})
+        covers: dict[_Arguments, float] = {key: wait}
+        if due <= now:
+            covers[burst] = wait + _BURST_GAP
+        return _Message(key, wait, covers)
 
     def wake(self, db: str, wakes: Iterable[Wake], again: bool) -> None:
         with self.lock:
@@ -118,15 +122,14 @@ def end_cool_off() -> None:
     _waker.broker.resting_until = 0
 
 
-def is_arranged(db: str, wakes: Iterable[Wake], *, again: bool = False) -> bool:
-    """Whether `wake` would have nothing to publish."""
-    return bool(clock.virtual) or not any(_waker.message_for(db, wake, again) for wake in wakes)
+def would_publish(db: str, wake: Wake) -> bool:
+    return not clock.virtual and bool(_waker.message_for(db, wake, False)) and has_broker()
 
 
 def wake(db: str, wakes: Collection[Wake], *, again: bool = False) -> None:
     """Call after the commit. `again` publishes even what this process has published before."""
     # Celery's settings are slow to read, and in a burst most steps have nothing to publish.
-    if is_arranged(db, wakes, again=again):
+    if clock.virtual or not any(_waker.message_for(db, wake, again) for wake in wakes):
         return
     if current_app.conf.task_always_eager:
         _run_eagerly(db, wakes)

@@ -4,8 +4,9 @@ import pytest
 from django.db import Error, OperationalError, connection, transaction
 
 from django_statekit import tasks
+from django_statekit.middleware import Failed, Succeeded
 from django_statekit.models import Job
-from django_statekit.runtime import claims, clock, waking, worker
+from django_statekit.runtime import calls_lane, claims, clock, waking, worker
 from tests.processes.cluster import committed, losing_messages
 from tests.processes.rows import arm, start, state_of
 
@@ -83,6 +84,23 @@ def test_a_backlog_of_calls_is_offered_to_another_worker(published):
 
     assert [message["lane"] for message in published] == ["calls", "steps"]
     assert {state_of(errand) for errand in errands} == {"done"}
+
+
+@pytest.mark.parametrize("outcome", [Succeeded(None), Failed(ValueError())])
+def test_a_result_has_its_wake_up_before_the_next_claim(published, monkeypatch, outcome):
+    with losing_messages():
+        start("succeed"), start("succeed")
+    monkeypatch.setattr(calls_lane, "attempt", lambda *arguments: outcome)
+    seen, read_row = [], claims._read_row
+
+    def note_messages(*arguments):
+        seen.append("steps" in [message["lane"] for message in published])
+        return read_row(*arguments)
+
+    monkeypatch.setattr(claims, "_read_row", note_messages)
+    tasks.run("default", "calls")
+
+    assert seen == [False, True]
 
 
 def test_a_task_that_is_out_of_time_hands_on_the_rest(published, monkeypatch):

@@ -47,6 +47,20 @@ def test_jobs_due_together_share_a_message(published):
     assert len(published) == 1
 
 
+@pytest.mark.parametrize(("gap", "at_once", "most"), [(0.02, 100, 100), (0.001, 1, 5)])
+def test_only_a_burst_of_due_jobs_waits_to_share(published, monkeypatch, gap, at_once, most):
+    start, passed = clock.read("default"), 0
+    monkeypatch.setattr(clock, "estimate", lambda db: start + timedelta(seconds=passed))
+    monkeypatch.setattr(waking, "time", type("Time", (), {"monotonic": lambda: 10**7 + passed}))
+
+    for _ in range(100):
+        wake("default", [Wake("calls", "", start)])
+        passed += gap
+
+    assert sum(message["eta"] is None for message in published) == at_once
+    assert len(published) <= most
+
+
 def test_a_message_that_may_have_run_is_not_shared(published, monkeypatch):
     """The estimate of the database's clock stands still here, as if each reading came late."""
     now, ticks = clock.read("default"), iter(range(10**6, 10**7))

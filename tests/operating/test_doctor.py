@@ -216,3 +216,12 @@ def test_one_row_that_raises_does_not_stop_the_fix(mount, complaint):
     mount(chart(after={delay: "b"}))
     assert "1 thing has raised an error" in complaint("--fix")
     assert Job.objects.count() == 2
+
+
+def test_jobs_only_finds_the_job_of_a_removed_machine_once_it_is_due(clock, statekit, complaint):
+    waiting_orders(1)
+    Job.objects.update(machine="app.gone.state")
+    assert "No problems" in statekit("doctor", "--jobs-only")
+    assert "'app.gone.state', which no longer exists" in complaint()
+    clock.advance(HOUR)
+    assert "1 job is parked on app.gone.state" in complaint("--jobs-only")

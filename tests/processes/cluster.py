@@ -90,7 +90,11 @@ class Cluster(ExitStack):
         names = ("data_folder_in", "data_folder_out", "control_folder")
         (folder := self.folder / "broker").mkdir()
         options = dict.fromkeys(names, str(folder)) | {"polling_interval": 0.05}
-        return {"broker_url": "filesystem://", "broker_transport_options": options}
+        return {
+            "broker_url": "filesystem://",
+            "broker_transport": "tests.processes.file_broker:Transport",
+            "broker_transport_options": options,
+        }
 
     def delete_queues(self):
         with self.app.connection_for_write() as broker:

@@ -4,6 +4,7 @@ import weakref
 import pytest
 from django.db import OperationalError, connection, transaction
 from django.db.models import Count, F
+from django.test.utils import CaptureQueriesContext
 
 from django_statekit import SYSTEM, EventRefused, Machine, State, To
 from django_statekit.models import Entry
@@ -191,3 +192,24 @@ def test_bulk_sends_beside_other_senders_move_each_row_once(together, things):  
     assert sum(together(in_bulk, in_bulk, in_bulk, one_by_one)) == 60
     assert set(Thing.objects.values_list("state", "note")) == {("b", "x")}
     assert Entry.objects.filter(event="go").count() == 60
+
+
+@pytest.mark.parametrize("failing", [{0}, {25}, {49}, {3, 4, 30}, set(range(50))])
+def test_rows_that_raise_leave_the_others_in_a_few_batches(things, failing, monkeypatch):
+    monkeypatch.setattr(paging, "PAGE", 100)
+    monkeypatch.setattr(paging, "CHUNK", 100)
+    runs = []
+
+    def act(step):
+        runs.append(step.instance.count)
+        if step.instance.count in failing:
+            raise ValueError
+
+    rows = things(50, act)
+    with CaptureQueriesContext(connection) as queries:
+        result = Thing.objects.all().send("go")
+    assert set(result.failed) == {rows[n].pk for n in failing}
+    assert result.applied == Entry.objects.filter(event="go").count() == 50 - len(failing)
+    assert max(map(runs.count, runs)) == 2
+    locks = [query for query in queries if "statekit_now" in query["sql"]]
+    assert len(locks) <= 1 + 4 * len(failing)

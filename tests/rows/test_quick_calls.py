@@ -1,5 +1,6 @@
 """One call's success is stored in the commit that claims the next."""
 
+import sys
 from datetime import timedelta
 
 import pytest
@@ -89,6 +90,18 @@ def test_a_job_that_cannot_be_claimed_does_not_cost_the_success_before_it(
     worker.run_due("default")
     assert (states(), calls) == (["paid", "charging", "paid"], [0, 2])
     assert (job_of(1).attempts, job_of(1).step_failures) == (0, 1)
+
+
+def test_a_shutdown_during_the_next_claim_keeps_the_success_before_it(charging, monkeypatch):
+    next_row, read_row = charging()[1], claims._read_row
+
+    def read_or_exit(db, binding, job):
+        return sys.exit() if job.object_id == str(next_row.pk) else read_row(db, binding, job)
+
+    monkeypatch.setattr(claims, "_read_row", read_or_exit)
+    with pytest.raises(SystemExit):
+        worker.run_due("default")
+    assert (job_of(0).effect, job_of(1).attempts) == ("done", 0)
 
 
 def test_a_call_that_was_cancelled_as_it_ran_is_compensated(charging, refunds):

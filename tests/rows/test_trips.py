@@ -1,11 +1,14 @@
 """A transaction's opening and closing statements travel with others. Nothing else may change."""
 
+import signal
 import threading
+import time
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 
 import pytest
+from celery.exceptions import SoftTimeLimitExceeded
 from django.db import DatabaseError, IntegrityError, connection, connections, transaction
 
 from django_statekit import EventRefused, Invoke, Machine, State, To
@@ -123,7 +126,9 @@ def test_the_round_trips_of_a_send(mount, tmp_path, outer, event, key, expected)
             row.send(event, key=key)
     # Inside a transaction, MySQL has no autocommit to turn back on.
     spared = outer is transaction.atomic and (connection.vendor, way()) == ("mysql", "one by one")
-    assert len(trips) == expected[way()] - spared, trips
+    # MySQL cannot stop a write that it has been sent, so the commit goes alone.
+    added = (connection.vendor, way()) == ("mysql", "joined")
+    assert len(trips) == expected[way()] - spared + added, trips
 
 
 def test_a_bulk_send_makes_no_more_queries_for_more_rows(row_that):
@@ -153,7 +158,7 @@ def test_quick_calls_share_their_commits(mount, clock, tmp_path):
     assert not Thing.objects.filter(state="a").exists()
     each = {"joined": 3, "folded": 5, "one by one": 8}[way()]
     if connection.vendor != "postgresql":
-        each += 2 + (connection.vendor == "sqlite")  # A batch updates its rows one at a time.
+        each += 3  # A batch updates its rows and jobs one at a time, and each commit goes alone.
     assert counts[1] - counts[0] <= 10 * each
 
 
@@ -286,6 +291,84 @@ def test_a_check_that_fails_after_another_write_is_an_integrity_error(mount, out
             row.send("go")
         assert (stored(row), Job.objects.get().status) == ("a", "pending")
     assert_back_in_autocommit()
+
+
+@contextmanager
+def time_limit(seconds):
+    """As in Celery's prefork pool."""
+
+    def interrupt(*arguments):
+        raise SoftTimeLimitExceeded
+
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, before)
+
+
+@nested
+def test_a_send_that_is_interrupted_as_its_write_waits_never_commits(mount, outer):
+    @transaction.atomic
+    def hold_the_timer():
+        Job.objects.update(attempts=1)
+        is_held.set()
+        time.sleep(1)
+
+    a = State(on={"go": "b"}, after={timedelta(days=1): "b"})
+    mount(Machine("m", initial="a", states={"a": a, "b": State()}))
+    row, is_held = Thing.objects.create(), threading.Event()
+    holder = threading.Thread(target=elsewhere, args=[hold_the_timer])
+    holder.start()
+    is_held.wait()
+    with outer():
+        with pytest.raises(SoftTimeLimitExceeded), time_limit(0.3):
+            row.send("go")
+        if connection.vendor == "mysql":
+            assert stored(row) == "a"  # psycopg drops a connection that is interrupted.
+    holder.join()
+    locked = transaction.atomic(Thing.objects.select_for_update().get)
+    assert (row.state, elsewhere(locked).state) == ("a", "a")
+    assert_back_in_autocommit()
+
+
+def test_a_library_that_patches_atomic_sees_each_block_begin_and_end(row_that, monkeypatch):
+    """As django-cachalot and django-cacheops do."""
+    row, depths = row_that(lambda step: depths.append(len(blocks))), []
+    blocks, atomic = [], transaction.Atomic
+    enter, leave = atomic.__enter__, atomic.__exit__
+    Thing.objects.create()
+    monkeypatch.setattr(atomic, "__enter__", lambda self: blocks.append(self) or enter(self))
+    monkeypatch.setattr(atomic, "__exit__", lambda self, *e: leave(blocks.pop(), *e))
+    row.send("go")
+    with pytest.raises(EventRefused):
+        row.send("go")
+    assert Thing.objects.filter(state="a").send("go").applied == 1
+    assert (depths, blocks) == ([1, 1], [])
+
+
+def test_a_query_log_that_starts_in_a_step_stops_when_told(row_that):
+    def log(step):
+        connection.force_debug_cursor = step.instance == first
+
+    first, second = row_that(log), Thing.objects.create()
+    connection.close()
+    first.send("go")
+    connection.force_debug_cursor = False
+    connection.queries_log.clear()
+    second.send("go")
+    assert connection.queries == []
+
+
+def test_joining_can_be_turned_off(row_that, settings, tmp_path):
+    settings.STATEKIT = {"JOIN_STATEMENTS": False}
+    row = row_that()
+    with round_trips(tmp_path) as trips:
+        row.send("go")
+    assert len(trips) == (4 if connection.vendor == "postgresql" else 6)
 
 
 def test_an_action_can_iterate_over_rows_that_it_locks(row_that):

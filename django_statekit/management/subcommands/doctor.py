@@ -25,7 +25,9 @@ from .console import Console
 def add_arguments(parser: ArgumentParser) -> None:
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument("--fix", action="store_true", help="Start rows and restore their timers.")
-    depth.add_argument("--jobs-only", action="store_true", help="Read no rows, which is quick.")
+    depth.add_argument(
+        "--jobs-only", action="store_true", help="Read only stuck jobs, which is quick."
+    )
     parser.add_argument(
         "--overdue",
         metavar="SECONDS",
@@ -53,8 +55,10 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
         report(db, sweep_problems(db, grace))
         # Before the fix, which may bring back timers that are long overdue.
         report(db, job_problems(db, grace))
+        if options["jobs_only"]:
+            return
         report(db, stranded_jobs(db))
-        for binding in () if options["jobs_only"] else all_bindings():
+        for binding in all_bindings():
             if has_table(db, binding.model):
                 report(db, stranded_rows(db, binding))
                 walk = Examination(db, binding, options["fix"])

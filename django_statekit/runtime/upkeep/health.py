@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -24,6 +25,7 @@ from django_statekit.runtime.broker import SWEEP_TASK
 from django_statekit.runtime.commit import complete
 from django_statekit.runtime.enqueue import new_job
 from django_statekit.runtime.lifecycle import RECHECK
+from django_statekit.runtime.logs import log_error
 from django_statekit.runtime.paging import pages
 from django_statekit.runtime.row import LockedRow
 from django_statekit.runtime.waking import has_broker
@@ -117,7 +119,7 @@ class Ailment(Enum):
         "a context that no longer fits its type, or data from a newer django-statekit",
         "Make the type accept it, migrate the data, or upgrade.",
     )
-    UNFIXABLE = ("raised an error while being fixed", "Send such a row an event to see the error.")
+    UNFIXABLE = ("raised an error while being fixed", "The log has each row's error.")
 
 
 @dataclass
@@ -131,6 +133,7 @@ class Examination:
     fixed: int = 0
     counts: dict[Ailment, int] = field(default_factory=lambda: defaultdict(int))
     examples: dict[Ailment, list[str]] = field(default_factory=lambda: defaultdict(list))
+    jobs: dict[UUID, Job | None] = field(default_factory=dict)  # of the rows being fixed
 
     def run(self, progress: Callable[["Examination"], object]) -> Iterator[Problem]:
         binding = self.binding
@@ -187,26 +190,28 @@ class Examination:
         for key in dict.fromkeys(key for key, ailment in found if ailment.value[1] == _FIX):
             by_class[stored[key].get("model", "")].append(key)
         for label, keys in by_class.items():
-            model = self.binding.subclass(label)
-            batch = Batch(self.db, self.binding, model, self._mend, self._lock_jobs)
+            model, lock_jobs = self.binding.subclass(label), partial(self._lock_jobs, stored)
+            batch = Batch(self.db, self.binding, model, self._mend, lock_jobs)
             for key, error in batch.run_in_chunks(keys):
                 if error:
+                    log_error(f"Could not fix {self.binding.label} {key}", error)
                     left.append((key, Ailment.UNFIXABLE))
                 else:
                     self.fixed += 1
+        self.jobs.clear()
         return left
 
-    def _lock_jobs(self, rows: list[LockedRow]) -> list[LockedRow]:
-        named = [(row, UUID(i)) for row in rows for i in row.record(self.binding).jobs.values()]
-        if named:
-            found, _ = statements.select(self.db, Job, Job._meta.pk, [i for _, i in named], "wait")
-            jobs = {job.id: job for job in found}
-            for row, job_id in named:
-                row.jobs[job_id] = jobs.get(job_id)
-        return rows
+    def _lock_jobs(self, stored: dict[Any, Any], keys: list[Any]) -> list[Any]:
+        """In one query, which spares `_mend` one for each."""
+        ids = list(map(UUID, _named_jobs({key: stored.get(key) for key in keys})))
+        found = statements.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
+        self.jobs |= dict.fromkeys(ids)
+        self.jobs |= {job.id: job for job in found}
+        return keys
 
     def _mend(self, row: LockedRow) -> None:
         binding, record = self.binding, row.record(self.binding)
+        row.jobs = {i: self.jobs[i] for i in map(UUID, record.jobs.values()) if i in self.jobs}
         for due, name in record.snapshot.pending_timers():
             if row.job(job_id := UUID(record.jobs[name])) is None:
                 job = new_job(row, binding, record, Job.Kind.TIMER, name, due, id=job_id)
