@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from statistics import median
 
 from django.apps import apps
@@ -23,10 +24,11 @@ def timed(work, *args):
 
 def interleave(samplers, rounds):
     """The median of each sampler, with all taking turns in every round."""
-    samples = {name: [] for name in samplers}
-    for turn in range(rounds):
-        for name in list(samplers)[:: 1 if turn % 2 else -1]:
+    samples, order = {name: [] for name in samplers}, deque(samplers)
+    for _ in range(rounds):
+        for name in order:
             samples[name].append(samplers[name]())
+        order.rotate()
     return {name: median(found) for name, found in samples.items()}
 
 

@@ -1,6 +1,6 @@
 """One event in memory, beside other libraries: `python benchmarks/in_memory.py`.
 
-Every library runs the same four charts, in which "go" flips between two states, through its
+Every library runs the same charts, in which "go" flips between two states, through its
 ordinary synchronous interface. The peers' logging is off, and only statekit takes a lock.
 """
 
@@ -19,6 +19,11 @@ from transitions.extensions import HierarchicalMachine
 from django_statekit import Executor, Machine, Parallel, State, To
 
 TARGETS = {"flat": 2, "nested": 3, "parallel": 3, "guard and action": 3}
+# The last chart again. statekit copies its context and checks the changes, and peers do neither.
+HARDER = {
+    "counting in floats": {"count": 0.0},
+    "with 100 records": {"count": 0, "records": [{"sku": str(n), "n": n} for n in range(100)]},
+}
 SECONDS_PER_SAMPLE = 0.02
 
 
@@ -35,7 +40,7 @@ class Row(NamedTuple):
     target: float
 
 
-def with_statekit(shape: str) -> Subject:
+def with_statekit(shape: str, context: dict[str, Any]) -> Subject:
     def count(step: Any) -> None:
         step.context["count"] += 1
 
@@ -54,14 +59,14 @@ def with_statekit(shape: str) -> Subject:
         "parallel": {"initial": "p", "states": {"p": regions}},
         "guard and action": flip(guard=lambda step: step.context["count"] >= 0, do=count),
     }
-    executor = Executor(Machine("bench", context={"count": 0}, **charts[shape]))
+    executor = Executor(Machine("bench", context=context, **charts[shape]))
     return Subject(
         partial(executor.send, "go"),
         lambda: (executor.snapshot.value, executor.snapshot.context["count"]),
     )
 
 
-def with_transitions(shape: str) -> Subject:
+def with_transitions(shape: str, context: dict[str, Any]) -> Subject:
     class Model:
         count = 0
 
@@ -72,6 +77,7 @@ def with_transitions(shape: str) -> Subject:
             self.count += 1
 
     model: Any = Model()
+    vars(model).update(context)
     extra = {"conditions": "allowed", "after": "add"} if shape == "guard and action" else {}
     moves = [{"trigger": "go", "source": s, "dest": d, **extra} for s, d in ("ab", "ba")]
     build = partial(HierarchicalMachine, model, auto_transitions=False)
@@ -87,7 +93,7 @@ def with_transitions(shape: str) -> Subject:
     return Subject(model.go, lambda: (str(model.state), model.count))
 
 
-def with_xstate_statemachine(shape: str) -> Subject:
+def with_xstate_statemachine(shape: str, context: dict[str, Any]) -> Subject:
     def count(interpreter: Any, context: Any, event: Any, action: Any) -> None:
         context["count"] += 1
 
@@ -108,7 +114,7 @@ def with_xstate_statemachine(shape: str) -> Subject:
     }
     guards = {"allowed": lambda context, event: context["count"] >= 0}
     logic = xsm.MachineLogic(actions={"count": count}, guards=guards)
-    config = {"id": "bench", "context": {"count": 0}, **charts[shape]}
+    config = {"id": "bench", "context": context, **charts[shape]}
     running = xsm.SyncInterpreter(xsm.create_machine(config, logic=logic)).start()
     return Subject(
         partial(running.send, "go"),
@@ -116,7 +122,7 @@ def with_xstate_statemachine(shape: str) -> Subject:
     )
 
 
-def with_python_statemachine(shape: str) -> Subject:
+def with_python_statemachine(shape: str, context: dict[str, Any]) -> Subject:
     state = statemachine.State
 
     class Flat(statemachine.StateChart):
@@ -156,6 +162,7 @@ def with_python_statemachine(shape: str) -> Subject:
             self.count += 1
 
     chart = dict(zip(TARGETS, (Flat, Nested, Regions, Guarded), strict=True))[shape]()
+    vars(chart).update(context)
     return Subject(
         partial(chart.send, "go"),
         lambda: (sorted(chart.configuration_values), getattr(chart, "count", 0)),
@@ -184,8 +191,10 @@ def check(library: str, shape: str, subject: Subject) -> None:
 def measure(rounds: int = 25) -> list[Row]:
     """Time each shape, with the libraries taking turns in every round."""
     rows = []
-    for shape, target in TARGETS.items():
-        subjects = {library: make(shape) for library, make in LIBRARIES.items()}
+    cases = [(shape, shape, {"count": 0}) for shape in TARGETS]
+    cases += [(name, "guard and action", context) for name, context in HARDER.items()]
+    for name, shape, context in cases:
+        subjects = {library: make(shape, context) for library, make in LIBRARIES.items()}
         events = {}
         for library, subject in subjects.items():
             check(library, shape, subject)
@@ -197,7 +206,7 @@ def measure(rounds: int = 25) -> list[Row]:
                 samples[library].append(seconds / events[library] * 1e6)
         medians = {library: median(times) for library, times in samples.items()}
         peer = min(medians.keys() - {"statekit"}, key=medians.__getitem__)
-        rows.append(Row(shape, medians, peer, medians[peer] / medians["statekit"], target))
+        rows.append(Row(name, medians, peer, medians[peer] / medians["statekit"], TARGETS[shape]))
     return rows
 
 
@@ -206,4 +215,4 @@ if __name__ == "__main__":
     print(f"{'µs per event':18}", *(f"{name:>20}" for name in LIBRARIES), "  ratio  target")
     for row in measure():
         times = (f"{time:20.2f}" for time in row.microseconds.values())
-        print(f"{row.shape:18}", *times, f"{row.ratio:6.1f}x {row.target:6}x")
+        print(f"{row.shape:18}", *times, f"{row.ratio:6.2f}x {row.target:6}x")

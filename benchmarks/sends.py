@@ -1,54 +1,79 @@
-"""Sending events: one at a time, from many processes, and in bulk."""
+"""Sending events: one at a time, and from many processes."""
 
 import multiprocessing
-import tracemalloc
+import time
+from collections import Counter
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from statistics import median
+from statistics import mean
 
 from django.conf import settings
+from django.contrib.auth.models import User
 from django.db import connection, transaction
+from django.db.models.signals import post_save
+from django.test import override_settings
+from django_fsm_log.models import StateLog
+from xstate_statemachine.contrib.django.models import TransitionLog
 
 from django_statekit.models import Entry
 
 from .app import fsm
-from .app.models import FsmOrder, Order, PlainOrder, XStateOrder
-from .harness import analyze, empty_tables, interleave, report, require, scaled, timed
+from .app.models import FsmOrder, Order, XStateOrder
+from .harness import empty_tables, interleave, report, require, scaled, timed
 
-PER_ROUND, ROUNDS = 100, 15
-keys = map(str, count())
+ROUNDS = 31
+numbers = count()
 
 
 def make(model, rows):
     return model.objects.bulk_create(model() for _ in range(rows))
 
 
-def compare(senders, fresh=False):
-    """Milliseconds per call of each `(model, send)`, on its own rows."""
+def next_price():
+    return f"{next(numbers) % 1000 + 1}.50"
+
+
+@contextmanager
+def receiving_saves():
+    def receiver(**details):
+        pass
+
+    post_save.connect(receiver)
+    yield
+    post_save.disconnect(receiver)
+
+
+def require_history(model, sends):
+    log = {Order: Entry.objects.exclude(version=1), FsmOrder: StateLog.objects}.get(model)
+    require((TransitionLog.objects if log is None else log).count() >= sends, "History is missing.")
+
+
+def compare(senders, fresh=False, pause=0, per_round=100):
+    """Milliseconds per call of each `(model, send)`, on its own rows.
+
+    A round's figure is its mean, so that it includes costs which only some sends pay.
+    """
     empty_tables()
 
     def sampler(model, send):
-        rows = [model.objects.create() for _ in range(PER_ROUND * (ROUNDS if fresh else 1))]
+        rows = [model.objects.create() for _ in range(per_round * (ROUNDS + 1 if fresh else 1))]
 
         def sample():
-            batch = [rows.pop() for _ in range(PER_ROUND)] if fresh else rows
-            return median(timed(send, row) for row in batch) * 1000
+            batch = [rows.pop() for _ in range(per_round)] if fresh else rows
+            return mean((pause and time.sleep(pause)) or timed(send, row) for row in batch) * 1000
 
+        sample()  # to warm up
         return sample
 
-    return interleave({name: sampler(*sender) for name, sender in senders.items()}, ROUNDS)
+    times = interleave({name: sampler(*sender) for name, sender in senders.items()}, ROUNDS)
+    for model, number in Counter(model for model, _ in senders.values()).items():
+        require_history(model, number * per_round * (ROUNDS + 1))
+    return times
 
 
 OURS = (Order, lambda row: row.send("flip"))
 FSM = (FsmOrder, lambda row: fsm.send(row.pk, "flip"))
-
-
-def bare_sql(row):
-    table = row._meta.db_table
-    with transaction.atomic(), connection.cursor() as cursor:
-        cursor.execute(f"SELECT * FROM {table} WHERE id = %s FOR UPDATE", [row.pk])
-        state = "b" if cursor.fetchone()[-1] == "a" else "a"
-        cursor.execute(f"UPDATE {table} SET state = %s WHERE id = %s", [state, row.pk])
 
 
 def one_send():
@@ -56,11 +81,9 @@ def one_send():
         times = compare({"ours": OURS, "fsm": FSM})
         return report(f"One send, {settings.VENDOR}", times["ours"], "fsm", times["fsm"], 1.5)
     xstate = (XStateOrder, lambda row: row.send("flip"))
-    times = compare({"ours": OURS, "fsm": FSM, "xstate": xstate, "bare": (FsmOrder, bare_sql)})
-    require(Entry.objects.count() == PER_ROUND * (ROUNDS + 1), "Entries are missing.")
+    times = compare({"ours": OURS, "fsm": FSM, "xstate": xstate})
     report("One send", times["ours"], "fsm", times["fsm"], 2)
     report("One send", times["ours"], "xstate-statemachine", times["xstate"], 5)
-    report("The limit: raw lock and UPDATE, no history", times["bare"], "fsm", times["fsm"])
 
 
 def send_variants():
@@ -70,8 +93,8 @@ def send_variants():
     times = compare({"ours": in_outer(OURS), "fsm": in_outer(FSM)})
     report("Inside an outer transaction", times["ours"], "fsm", times["fsm"], 1.5)
 
-    ours = (Order, lambda row: row.send("flip", key=next(keys)))
-    keyed = (FsmOrder, lambda row: fsm.send(row.pk, "flip", key=next(keys)))
+    ours = (Order, lambda row: row.send("flip", key=str(next(numbers))))
+    keyed = (FsmOrder, lambda row: fsm.send(row.pk, "flip", key=str(next(numbers))))
     times = compare({"ours": ours, "fsm": FSM, "keyed": keyed})
     report("With a key", times["ours"], "fsm with no key", times["fsm"], 1.5)
     report("With a key", times["ours"], "fsm and a key table", times["keyed"])
@@ -82,6 +105,26 @@ def send_variants():
     senders = {"ours": (Order, lambda row: row.send("arm")), "fsm": (FsmOrder, fsm_arm)}
     times = compare(senders, fresh=True)
     report("Arming a near timer", times["ours"], "fsm and apply_async", times["fsm"], 2)
+    times = compare(senders, fresh=True, pause=0.03, per_round=10)
+    report("The same, too far apart to share a message", times["ours"], "fsm", times["fsm"], 2)
+
+
+def harder_sends():
+    def beside_fsm(work, ours=OURS[1], theirs=FSM[1]):
+        times = compare({"ours": (Order, ours), "fsm": (FsmOrder, theirs)})
+        report(work, times["ours"], "fsm", times["fsm"])
+
+    user = User.objects.create(username="ada")
+    beside_fsm(
+        "With payload, actor, reason, guard and action",
+        lambda row: row.send("reprice", {"total": next_price()}, actor=user, reason="A sale"),
+        lambda row: fsm.send(row.pk, "reprice", total=next_price(), by=user, description="A sale"),
+    )
+    beside_fsm("Fetching the row first", lambda row: Order.objects.get(pk=row.pk).send("flip"))
+    with override_settings(STATEKIT={"JOIN_STATEMENTS": False}):
+        beside_fsm("Without joined statements")
+    with receiving_saves():
+        beside_fsm("With a post_save receiver")
 
 
 def many_processes():
@@ -113,40 +156,6 @@ def many_processes():
         empty_tables()
         samplers = {"ours": partial(sample, *OURS, hot), "fsm": partial(sample, *FSM, hot)}
         times = interleave(samplers, 5)
+        for model in (Order, FsmOrder):
+            require_history(model, 5 * processes * (sends + 1))
         report(f"8 processes, {where}, per send", times["ours"], "fsm", times["fsm"], 2)
-
-
-def bulk():
-    empty_tables()
-    rows, looped = scaled(100_000), make(FsmOrder, scaled(3000))
-    for _ in range(10):
-        make(Order, rows // 10)
-
-    def ours():
-        analyze()
-        results = []
-        seconds = timed(lambda: results.append(Order.objects.all().send("flip")))
-        require(results[0].applied == rows, "Some rows were not moved.")
-        return seconds / rows * 1000
-
-    def loop():
-        return timed(lambda: [fsm.send(row.pk, "flip") for row in looped]) / len(looped) * 1000
-
-    times = interleave({"ours": ours, "fsm": loop}, 3)
-    report(f"QuerySet.send, {rows:,} rows, per row", times["ours"], "fsm loop", times["fsm"], 20)
-    first = Order.objects.earliest("pk").pk
-    for share in (rows // 20, rows):
-        tracemalloc.start()
-        Order.objects.filter(pk__lt=first + share).send("flip")
-        peak = tracemalloc.get_traced_memory()[1] / 2**20
-        tracemalloc.stop()
-        print(f"QuerySet.send, {share:,} rows: peak memory {peak:.1f} MiB", flush=True)
-
-
-def loading():
-    empty_tables()
-    make(Order, 10_000)
-    models = {"ours": Order, "plain": PlainOrder}
-    load = {n: partial(timed, lambda m: list(m.objects.all()), m) for n, m in models.items()}
-    times = interleave(load, 21)
-    report("Loading 10,000 rows", times["ours"] * 1000, "no mixin", times["plain"] * 1000, 0.83)

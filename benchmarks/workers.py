@@ -93,7 +93,7 @@ def lateness():
             due = timezone.now() + timedelta(seconds=seeded.uniform(3, 3 + rows / 25))
             Order.objects.create(due_at=due).send("wait")
         wait_until_none(Order, "waiting")
-    # updated_at is stamped as the step is written, and created_at when its lock was taken.
+    # updated_at is stamped just before the step is written, and created_at when it was locked.
     fired = Order.objects.filter(state="expired")
     late = [
         d.total_seconds() * 1000
@@ -108,6 +108,32 @@ def lateness():
         f"{worst:.0f} ms, {early} early; target under 100 ms and none early, {verdict}",
         flush=True,
     )
+
+
+def fsm_start(order):
+    fsm.send(order.pk, "work", then=partial(fsm.work.delay, order.pk))
+
+
+def latency():
+    def sample(model, start, rows, gap):
+        empty_tables()
+        started = {}
+        for order in make(model, rows):
+            started[order.pk] = timezone.now()
+            start(order)
+            time.sleep(gap)
+        wait_until_none(model, "working")
+        done = model.objects.filter(state="done").values_list("pk", "updated_at")
+        return median((at - started[pk]).total_seconds() for pk, at in done) * 1000
+
+    with worker():
+        for load, *pace in [("one every 20 ms", 100, 0.02), ("a burst of 500", 500, 0)]:
+            samplers = {
+                "ours": partial(sample, Order, lambda order: order.send("work"), *pace),
+                "fsm": partial(sample, FsmOrder, fsm_start, *pace),
+            }
+            times = interleave(samplers, 3)
+            report(f"Latency of a call, {load}", times["ours"], "fsm and a task", times["fsm"])
 
 
 def invocations():
@@ -126,17 +152,14 @@ def invocations():
         require(model.objects.filter(state="done").count() == rows, "Calls were lost.")
         return seconds / rows * 1000
 
-    def fsm_start(order):
-        fsm.send(order.pk, "work", then=partial(fsm.work.delay, order.pk))
-
     with worker(), dbos_starter() as dbos_start:
         samplers = {
             "ours": partial(sample, Order, lambda order: order.send("work")),
             "fsm": partial(sample, FsmOrder, fsm_start),
             "dbos": partial(sample, FsmOrder, dbos_start),
         }
-        times = interleave(samplers, 3)
-    work = "No-op invocations, start to on_done, each"
+        times = interleave(samplers, 7)
+    work = f"{rows:,} no-op invocations, start to on_done, each"
     report(work, times["ours"], "fsm and a task", times["fsm"], 2)
     report(work, times["ours"], "fsm and DBOS", times["dbos"])
 

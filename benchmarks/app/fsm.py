@@ -7,7 +7,7 @@ app = Celery("benchmarks")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 
 
-def send(pk, event, key=None, then=None):
+def send(pk, event, key=None, then=None, **details):
     from .models import FsmKey, FsmOrder
 
     with transaction.atomic():
@@ -16,8 +16,8 @@ def send(pk, event, key=None, then=None):
             if FsmKey.objects.filter(pk=key).exists():
                 return
             FsmKey.objects.create(pk=key)
-        getattr(order, event)()
-        order.save(update_fields=["state", "updated_at"])
+        getattr(order, event)(**details)
+        order.save(update_fields=["state", "updated_at", *details.keys() & {"total"}])
         if then:
             transaction.on_commit(then)
 

@@ -1,12 +1,15 @@
 """The same order in each library: "flip" moves it between a and b."""
 
+from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 
 from django.db import models
 from django_fsm import FSMField, transition
+from django_fsm_log.decorators import fsm_log_by, fsm_log_description
 from xstate_statemachine.contrib.django import StatechartField, StatechartModelMixin
 
-from django_statekit import Invoke, Machine, State
+from django_statekit import Event, Invoke, Machine, State, To
 from django_statekit.models import StateField, StateMachineMixin
 
 
@@ -18,12 +21,44 @@ def no_op(call):
     return None
 
 
+@dataclass
+class Price:
+    total: Decimal
+
+
+def is_priced(order):
+    return order.total > 0
+
+
+def set_price(step):
+    step.instance.total = step.payload.total
+
+
+def reprice(target):
+    return To(target, guard=lambda step: is_priced(step.instance), do=set_price)
+
+
+def break_some(step):
+    if step.instance.pk % 500 == 250:
+        raise ValueError
+
+
 machine = Machine(
     "order",
     initial="a",
+    events={"reprice": Event(payload=Price)},
     states={
-        "a": State(on={"flip": "b", "arm": "armed", "wait": "waiting", "work": "working"}),
-        "b": State(on={"flip": "a"}),
+        "a": State(
+            on={
+                "flip": "b",
+                "reprice": reprice("b"),
+                "risk": To("b", do=break_some),
+                "arm": "armed",
+                "wait": "waiting",
+                "work": "working",
+            }
+        ),
+        "b": State(on={"flip": "a", "reprice": reprice("a"), "risk": To("a", do=break_some)}),
         "armed": State(after={timedelta(seconds=30): "expired"}),
         "waiting": State(after={deadline: "expired"}, on={"poke": "waiting"}),
         "working": State(invoke=Invoke(no_op, on_done="done")),
@@ -69,6 +104,18 @@ class FsmOrder(Columns):
     def to_a(self):
         pass
 
+    @fsm_log_by
+    @fsm_log_description
+    @transition(state, "a", "b", conditions=[is_priced])
+    def reprice_to_b(self, total, by, description):
+        self.total = Decimal(total)
+
+    @fsm_log_by
+    @fsm_log_description
+    @transition(state, "b", "a", conditions=[is_priced])
+    def reprice_to_a(self, total, by, description):
+        self.total = Decimal(total)
+
     @transition(state, "a", "waiting")
     def wait(self):
         pass
@@ -87,6 +134,9 @@ class FsmOrder(Columns):
 
     def flip(self):
         self.to_b() if self.state == "a" else self.to_a()
+
+    def reprice(self, **details):
+        (self.reprice_to_b if self.state == "a" else self.reprice_to_a)(**details)
 
 
 class FsmKey(models.Model):

@@ -1,6 +1,6 @@
 from django.contrib import admin
 from django.urls import path
-from rest_framework import routers, serializers, viewsets
+from rest_framework import pagination, routers, serializers, viewsets
 
 from django_statekit.admin import StateMachineAdminMixin
 from django_statekit.rest import StateMachineViewSetMixin
@@ -19,9 +19,15 @@ class OrderSerializer(serializers.ModelSerializer):
         fields = ["id", "customer", "state"]
 
 
+class Pages(pagination.CursorPagination):
+    ordering = "id"
+    page_size = 100
+
+
 class OrderViewSet(StateMachineViewSetMixin, viewsets.ReadOnlyModelViewSet):
     queryset = Order.objects.all()
     serializer_class = OrderSerializer
+    pagination_class = Pages
 
 
 router = routers.SimpleRouter()

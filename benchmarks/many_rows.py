@@ -1,0 +1,73 @@
+"""Sending to many rows at once, and loading them."""
+
+import tracemalloc
+from contextlib import nullcontext
+from functools import partial
+
+from django.contrib.auth.models import User
+
+from .app import fsm
+from .app.models import FsmOrder, Order, PlainOrder
+from .harness import analyze, empty_tables, interleave, report, require, scaled, timed
+from .sends import make, next_price, receiving_saves
+
+
+def beside_a_loop(rows, send_all, send_one, rounds, failures=0):
+    """Milliseconds a row."""
+    empty_tables()
+    looped = make(FsmOrder, scaled(3000))
+    for _ in range(10):
+        make(Order, rows // 10)
+
+    def ours():
+        analyze()
+        results = []
+        seconds = timed(lambda: results.append(send_all(Order.objects.all())))
+        require(results[0].applied >= rows - failures, "Some rows were not moved.")
+        return seconds / rows * 1000
+
+    def loop():
+        return timed(lambda: [send_one(row.pk) for row in looped]) / len(looped) * 1000
+
+    times = interleave({"ours": ours, "fsm": loop}, rounds)
+    return times["ours"], "fsm loop", times["fsm"]
+
+
+FLIPS = (lambda rows: rows.send("flip"), lambda pk: fsm.send(pk, "flip"))
+
+
+def bulk():
+    rows = scaled(100_000)
+    report(f"QuerySet.send, {rows:,} rows, per row", *beside_a_loop(rows, *FLIPS, 5), 20)
+    first = Order.objects.earliest("pk").pk
+    for share in (rows // 20, rows):
+        tracemalloc.start()
+        Order.objects.filter(pk__lt=first + share).send("flip")
+        peak = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+        print(f"QuerySet.send, {share:,} rows: peak memory {peak:.1f} MiB", flush=True)
+
+
+def harder_bulk():
+    rows, user = scaled(10_000), User.objects.create(username="ada")
+    reprices = (
+        lambda rows: rows.send("reprice", {"total": next_price()}, actor=user, reason="A sale"),
+        lambda pk: fsm.send(pk, "reprice", total=next_price(), by=user, description="A sale"),
+    )
+    risks = (lambda rows: rows.send("risk"), FLIPS[1])
+    for work, senders, setting, failures in [
+        ("Bulk, with payload, actor, guard and action", reprices, nullcontext, 0),
+        ("Bulk, with one row in 500 raising", risks, nullcontext, rows // 500 + 1),
+        ("Bulk, with a post_save receiver", FLIPS, receiving_saves, 0),
+    ]:
+        with setting():
+            report(work, *beside_a_loop(rows, *senders, 3, failures))
+
+
+def loading():
+    empty_tables()
+    make(Order, 10_000)
+    models = {"ours": Order, "plain": PlainOrder}
+    load = {n: partial(timed, lambda m: list(m.objects.all()), m) for n, m in models.items()}
+    times = interleave(load, 21)
+    report("Loading 10,000 rows", times["ours"] * 1000, "no mixin", times["plain"] * 1000, 0.83)
