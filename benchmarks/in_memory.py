@@ -6,6 +6,7 @@ ordinary synchronous interface. The peers' logging is off, and only statekit tak
 
 import logging
 from collections.abc import Callable
+from decimal import Decimal
 from functools import partial
 from statistics import median
 from timeit import timeit
@@ -21,7 +22,7 @@ from django_statekit import Executor, Machine, Parallel, State, To
 TARGETS = {"flat": 2, "nested": 3, "parallel": 3, "guard and action": 3}
 # The last chart again. statekit copies its context and checks the changes, and peers do neither.
 HARDER = {
-    "counting in floats": {"count": 0.0},
+    "counting in Decimal": {"count": Decimal(0)},
     "with 100 records": {"count": 0, "records": [{"sku": str(n), "n": n} for n in range(100)]},
 }
 SECONDS_PER_SAMPLE = 0.02

@@ -9,6 +9,7 @@ from statistics import median
 from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import connection
+from django.db.models import QuerySet
 from django.test import Client
 from django.utils import timezone
 
@@ -45,6 +46,7 @@ def fill(rows):
     entry = Entry.objects.get()
     clone(Entry, entry, rows, **of_row)
     clone(Entry, entry, rows // 10, id="gen_random_uuid()", version="n")
+    QuerySet(Order).filter(pk=1).update(state_data=first.state_data | {"version": rows // 10})
     analyze()
 
 
@@ -85,9 +87,11 @@ def measure(rows, client):
         run = partial(call_command, "statekit", stdout=StringIO())
         return lambda key: timed(run, *(argument.format(key) for argument in arguments))
 
+    history = f"/orders/1/history/?after={rows // 20}"
+    require(len(client.get(history).json()["results"]) == 100, "The history page is not full.")
     ways = {
         "send": (300, partial(timed, lambda key: Order.objects.get(pk=key).send("poke"))),
-        "REST history page": (100, fetch(client.get, f"/orders/1/history/?after={rows // 20}")),
+        "REST history page": (100, fetch(client.get, history)),
         "admin list": (15, fetch(client.get, "/admin/app/order/")),
         "admin list, by state": (15, fetch(client.get, "/admin/app/order/?state__matches=waiting")),
         "REST list, by state": (30, fetch(client.get, "/orders/?state=waiting")),

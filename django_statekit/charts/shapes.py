@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -16,6 +16,7 @@ from .errors import ChartError, Unstorable
 from .values import decode, encode
 
 _ABSENT = object()
+_COUNTING = (int, float, bool)
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
@@ -47,10 +48,10 @@ def _copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: Collection[Any]) -> bool:
-    """Counting is the commonest change to a context, and cannot make it unstorable."""
+def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: dict[Any, Any]) -> bool:
+    """Numbers and flags are the commonest changes to a context, and cannot make it unstorable."""
     for key, value in new.items():
-        if key in counters and type(value) is int and value.bit_length() < 64:
+        if type(value) is counters.get(key) and abs(value) < 10**15:
             continue
         before = old.get(key, _ABSENT)
         if value is not before and not (type(value) in (dict, list) and value == before):
@@ -58,14 +59,16 @@ def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: Collection
     return True
 
 
-def _plain_integers(declared: Any) -> set[str]:
-    """The fields of a dataclass that take any integer."""
+def _counters(declared: Any) -> dict[str, type]:
+    """The fields of a dataclass that take any integer, any float or either flag."""
     if hasattr(declared, "__post_init__") or hasattr(declared, "__pydantic_validator__"):
-        return set()
+        return {}
     return {
-        field.name
+        field.name: kind
         for field in dataclasses.fields(declared)
-        if field.type in (int, "int") and type(field.default) is int and not field.metadata
+        if (kind := type(field.default)) in _COUNTING
+        and field.type in (kind, kind.__name__)
+        and not field.metadata
     }
 
 
@@ -117,7 +120,7 @@ class TypedShape(Shape):
         self._copies_by_dict = dataclasses.is_dataclass(declared) and "__slots__" not in vars(
             declared
         )
-        self._counters = _plain_integers(declared) if self._copies_by_dict else set()
+        self._counters = _counters(declared) if self._copies_by_dict else {}
 
     def parse(self, raw: Any) -> tuple[Any, Any]:
         if isinstance(raw, Mapping | list | str):
@@ -159,7 +162,7 @@ class DefaultsShape(Shape):
     def __init__(self, what: str, limit: int, defaults: Mapping[Any, Any]) -> None:
         super().__init__(what, limit)
         self.defaults = self.store(defaults)
-        self._counters = {key for key, value in defaults.items() if type(value) is int}
+        self._counters = {k: type(v) for k, v in defaults.items() if type(v) in _COUNTING}
 
     def load(self, stored: Any) -> Any:
         if not (stored or self.defaults):

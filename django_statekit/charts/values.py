@@ -119,14 +119,10 @@ class _Encoder:
         return self._composite(value, depth + 1)
 
     def _composite(self, value: Any, depth: int) -> Any:
-        if isinstance(value, Mapping):
-            keys = [self._key(key, depth) for key in value]
-            plain = all(type(key) is str for key in keys)
-            if plain and not (len(keys) == 1 and keys[0].startswith("$")):
-                return {k: self.encode(v, depth) for k, v in zip(keys, value.values(), strict=True)}
-            return {"$dict": self.encode(list(value.items()), depth)}
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self.encode(item, depth) for item in value]
+        if isinstance(value, (dict, Mapping)):  # The abstract class alone is slow to check.
+            return self._mapping(value, depth)
         if isinstance(value, Enum):
             return self.encode(value.value, depth)
         if isinstance(value, str):
@@ -143,9 +139,20 @@ class _Encoder:
             "Use JSON values, Decimal, UUID, dates and times."
         )
 
-    def _key(self, key: Any, depth: int) -> Any:
-        if isinstance(key, tuple | frozenset) or fields_of(key) is not None:
-            raise Unstorable(
-                f"{self.what} has a {type(key).__name__} as a key, which is unstorable."
-            )
-        return self.encode(key, depth)
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> Any:
+        keys, is_plain = [], True
+        for key in value:
+            if type(key) is not str and (
+                isinstance(key, tuple | frozenset) or fields_of(key) is not None
+            ):
+                raise Unstorable(
+                    f"{self.what} has a {type(key).__name__} as a key, which is unstorable."
+                )
+            keys.append(name := self.encode(key, depth))
+            is_plain &= type(name) is str
+        if not is_plain or (len(keys) == 1 and keys[0].startswith("$")):
+            return {"$dict": self.encode(list(value.items()), depth)}
+        stored = {}
+        for name, item in zip(keys, value.values()):  # noqa: B905, as `strict` is slow
+            stored[name] = self.encode(item, depth)
+        return stored

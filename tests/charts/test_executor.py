@@ -61,7 +61,17 @@ class Tally:
     n: int = 0
 
 
-@pytest.mark.parametrize(("value", "declared"), [(object(), {"n": 0}), ("many", Tally)])
+@pytest.mark.parametrize(
+    ("value", "declared"),
+    [
+        (object(), {"n": 0}),
+        (float("nan"), {"n": 0.0}),
+        (float("inf"), {"n": 0.0}),
+        ([object()], {"n": [1]}),
+        ("many", Tally),
+        (0.5, Tally),
+    ],
+)
 def test_a_context_that_a_row_would_refuse_is_refused(value, declared):
     def spoil(step):
         getattr(step.context, "__dict__", step.context)["n"] = value
@@ -221,3 +231,14 @@ def test_send_to_needs_an_executor():
     with pytest.raises(ChartError, match="only another Executor"):
         executor.send("go")
     assert executor.snapshot.value == "a"
+
+
+def test_an_edit_deep_in_the_context_leaves_the_last_snapshot_alone():
+    def edit(step):
+        step.context["lines"][0]["tags"].append("new")
+
+    lines = [{"tags": ["old"]}]
+    executor = Executor(chart({"a": State(on={"go": To(do=edit)})}, context={"lines": lines}))
+    before = executor.snapshot
+    assert executor.send("go").context == {"lines": [{"tags": ["old", "new"]}]}
+    assert before.context == {"lines": [{"tags": ["old"]}]}
