@@ -13,7 +13,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from . import limits
 from .errors import ChartError, Unstorable
-from .values import decode, encode
+from .values import decode, encode, fingerprint
 
 _ABSENT = object()
 _COUNTING = (int, float, bool)
@@ -36,7 +36,7 @@ def describe(errors: dict[str, list[str]]) -> str:
 
 
 def _copy(value: Any) -> Any:
-    """As `deepcopy`, which takes ten times as long over plain dicts and lists."""
+    """Ten times faster than `deepcopy` on dicts and lists. Like storing, it shares nothing."""
     if type(value) is dict:
         twin = value.copy()
         for key, item in value.items():
@@ -54,7 +54,9 @@ def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: dict[Any, 
         if type(value) is counters.get(key) and abs(value) < 10**15:
             continue
         before = old.get(key, _ABSENT)
-        if value is not before and not (type(value) in (dict, list) and value == before):
+        if value is before:
+            continue
+        if type(value) not in (dict, list) or fingerprint(value) != fingerprint(before):
             return False
     return True
 
@@ -120,6 +122,8 @@ class TypedShape(Shape):
         self._copies_by_dict = dataclasses.is_dataclass(declared) and "__slots__" not in vars(
             declared
         )
+        self._has_post_init = hasattr(declared, "__post_init__")
+        self._field_count = len(dataclasses.fields(declared)) if self._copies_by_dict else 0
         self._counters = _counters(declared) if self._copies_by_dict else {}
 
     def parse(self, raw: Any) -> tuple[Any, Any]:
@@ -151,8 +155,11 @@ class TypedShape(Shape):
     def copy(self, value: Any) -> Any:
         if not self._copies_by_dict:
             return copy.deepcopy(value)
-        twin = object.__new__(type(value))
-        object.__setattr__(twin, "__dict__", _copy(value.__dict__))
+        twin, attributes = object.__new__(type(value)), value.__dict__
+        # An attribute that is worked out from others may share their objects, and must go on to.
+        has_derived = self._has_post_init or len(attributes) > self._field_count
+        copied = copy.deepcopy(attributes) if has_derived else _copy(attributes)
+        object.__setattr__(twin, "__dict__", copied)
         return twin
 
 

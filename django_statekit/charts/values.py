@@ -5,10 +5,12 @@ alter becomes a one-key object such as `{"$decimal": "1.50"}`, so it comes back 
 """
 
 import dataclasses
+import marshal
 import math
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -73,6 +75,15 @@ def conceal(stored: Any) -> Any:
     if stored.keys() == {"$secret"}:
         return "**********"
     return {key: conceal(item) for key, item in stored.items()}
+
+
+def fingerprint(value: Any) -> bytes | str:
+    """Changes with any edit made in place, and tells [1] from [True]."""
+    if type(value) in (dict, list):
+        with suppress(ValueError):
+            # Several times faster than repr. Later versions also record which objects are shared.
+            return marshal.dumps(value, 2)
+    return repr(value)
 
 
 def scrub(text: str) -> str:
@@ -142,14 +153,14 @@ class _Encoder:
     def _mapping(self, value: Mapping[Any, Any], depth: int) -> Any:
         keys, is_plain = [], True
         for key in value:
-            if type(key) is not str and (
-                isinstance(key, tuple | frozenset) or fields_of(key) is not None
-            ):
+            keys.append(name := self.encode(key, depth))
+            if type(name) is str:
+                continue
+            is_plain = False
+            if type(decode(name)) in (list, dict):
                 raise Unstorable(
                     f"{self.what} has a {type(key).__name__} as a key, which is unstorable."
                 )
-            keys.append(name := self.encode(key, depth))
-            is_plain &= type(name) is str
         if not is_plain or (len(keys) == 1 and keys[0].startswith("$")):
             return {"$dict": self.encode(list(value.items()), depth)}
         stored = {}

@@ -38,6 +38,7 @@ class Batch:
 
     def run(self, keys: Sequence[Any]) -> dict[Any, object]:
         """What `work` returned or raised for each row that it was given, by key."""
+        keys = list(dict.fromkeys(keys))
         self.alone = len(keys) == 1
         started: list[Any] = []
         progress = "working"

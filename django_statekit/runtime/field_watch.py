@@ -1,6 +1,5 @@
 """Noticing which of a locked row's fields its actions change."""
 
-import marshal
 from collections.abc import Collection
 from functools import cache
 from operator import is_
@@ -9,6 +8,7 @@ from typing import Any
 from django.db.models import Model
 
 from django_statekit.charts.shapes import IMMUTABLE
+from django_statekit.charts.values import fingerprint
 
 from .binding import bindings_of
 from .statements import AnyField
@@ -30,12 +30,14 @@ class FieldWatch:
         self.restart()
 
     def restart(self) -> None:
-        self.note_assignments()
+        self.values = list(map(vars(self.instance).get, self.attnames))
         self.prints = _prints(self.values)
 
-    def note_assignments(self) -> None:
-        """Cheaper than `restart`, if only immutable values have changed since."""
-        self.values = list(map(vars(self.instance).get, self.attnames))
+    def note_stamps(self) -> None:
+        """Cheaper than `restart`, if only times have been assigned since."""
+        old, self.values = self.values, list(map(vars(self.instance).get, self.attnames))
+        if self.prints:
+            self.prints = {n: kept for n, kept in self.prints.items() if old[n] is self.values[n]}
 
     def changes(self) -> list[AnyField]:
         """The fields changed since the last call or restart."""
@@ -73,18 +75,9 @@ def is_expression(instance: Model, field: AnyField) -> bool:
 
 
 def _prints(values: list[Any]) -> dict[int, bytes | str]:
-    """A print shows edits made in place, and tells [1] from [True]."""
     if IMMUTABLE.issuperset(map(type, values)):
         return {}
-    return {n: _print(value) for n, value in enumerate(values) if type(value) not in IMMUTABLE}
-
-
-def _print(value: Any) -> bytes | str:
-    try:
-        # Several times faster than repr. Later versions also record which objects are shared.
-        return marshal.dumps(value, 2)
-    except ValueError:
-        return repr(value)
+    return {n: fingerprint(value) for n, value in enumerate(values) if type(value) not in IMMUTABLE}
 
 
 def _differs(old: Any, new: Any) -> bool:

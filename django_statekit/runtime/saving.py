@@ -94,7 +94,7 @@ def save_step(
     if changed or computed:
         watch.restart()
     else:
-        watch.note_assignments()
+        watch.note_stamps()
     return [field.attname for field in fields + computed]
 
 

@@ -1,5 +1,7 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from enum import Enum
+from fractions import Fraction
 from types import SimpleNamespace
 
 import pytest
@@ -67,7 +69,8 @@ class Tally:
         (object(), {"n": 0}),
         (float("nan"), {"n": 0.0}),
         (float("inf"), {"n": 0.0}),
-        ([object()], {"n": [1]}),
+        ([Fraction(1)], {"n": [1]}),
+        ({Enum("Size", {"small": (1, 1)}).small: 1}, {"n": {}}),
         ("many", Tally),
         (0.5, Tally),
     ],
@@ -242,3 +245,19 @@ def test_an_edit_deep_in_the_context_leaves_the_last_snapshot_alone():
     before = executor.snapshot
     assert executor.send("go").context == {"lines": [{"tags": ["old", "new"]}]}
     assert before.context == {"lines": [{"tags": ["old"]}]}
+
+
+@dataclass
+class Tallies:
+    each: list[Tally] = field(default_factory=lambda: [Tally()])
+
+    def __post_init__(self):
+        self.by_place = dict(enumerate(self.each))
+
+
+def test_an_edit_through_a_derived_attribute_reaches_the_field():
+    def edit(step):
+        step.context.by_place[0].n += 1
+
+    executor = Executor(chart({"a": State(on={"go": To(do=edit)})}, context=Tallies))
+    assert executor.send("go").context.each == [Tally(1)]

@@ -213,3 +213,16 @@ def test_rows_that_raise_leave_the_others_in_a_few_batches(things, failing, monk
     assert max(map(runs.count, runs)) == 2
     locks = [query for query in queries if "statekit_now" in query["sql"]]
     assert len(locks) <= 1 + 4 * len(failing)
+
+
+def test_bulk_create_with_only_some_keys_raises_the_entry_actions_error(mount):
+    runs = []
+
+    def divide(step):
+        runs.append(step.instance.count)
+        return 1 / step.instance.count
+
+    mount(Machine("m", initial="a", states={"a": State(entry=divide)}))
+    with pytest.raises(ZeroDivisionError):
+        Thing.objects.bulk_create([Thing(pk=10**6), Thing(count=1)], ignore_conflicts=True)
+    assert runs.count(0) == 2

@@ -6,6 +6,7 @@ import pytest
 from django.core.files.base import ContentFile
 
 from django_statekit import Machine, State, To
+from django_statekit.runtime.field_watch import FieldWatch
 from tests.corners.models import Mixed
 
 pytestmark = pytest.mark.django_db
@@ -95,3 +96,16 @@ def test_a_file_that_an_action_assigns_is_stored(mount, settings, tmp_path):
     row.send("go")
     assert row.file.name == Mixed.objects.get().file.name == "invoice.txt"
     assert (tmp_path / "invoice.txt").read_bytes() == b"invoice"
+
+
+def test_an_edit_to_a_value_that_is_also_a_buffer_is_noticed():
+    class Typed(bytes):
+        kind = "text"
+
+        def __repr__(self):
+            return f"Typed({self.kind})"
+
+    row = Mixed(blob=Typed(b"x"))
+    watch = FieldWatch(row)
+    row.blob.kind = "image"
+    assert [field.name for field in watch.changes()] == ["blob"]
