@@ -82,7 +82,9 @@ def test_a_backlog_of_calls_is_offered_to_another_worker(published):
 
     tasks.run("default", "calls")
 
-    assert [message["lane"] for message in published] == ["calls", "steps"]
+    # Results get a wake-up for each tick that passes while they wait.
+    first, *others = (message["lane"] for message in published)
+    assert (first, set(others)) == ("calls", {"steps"})
     assert {state_of(errand) for errand in errands} == {"done"}
 
 
