@@ -1,5 +1,6 @@
 """Taking turns, timing and printing."""
 
+import gc
 import os
 import time
 from collections import deque
@@ -27,6 +28,7 @@ def interleave(samplers, rounds):
     samples, order = {name: [] for name in samplers}, deque(samplers)
     for _ in range(rounds):
         for name in order:
+            gc.collect()  # Or one library pays for another's garbage.
             samples[name].append(samplers[name]())
         order.rotate()
     return {name: median(found) for name, found in samples.items()}
@@ -52,7 +54,9 @@ def empty_tables():
     models = [model for model in apps.get_models() if model._meta.managed]
     kept = ("auth", "contenttypes", "sessions", "admin")
     tables = [model._meta.db_table for model in models if model._meta.app_label not in kept]
-    connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), tables))
+    for table in tables:  # Together, they could deadlock with a worker that is still looking.
+        flush = connection.ops.sql_flush(no_style(), [table], allow_cascade=True)
+        connection.ops.execute_sql_flush(flush)
 
 
 def analyze():
