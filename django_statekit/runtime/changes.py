@@ -23,7 +23,7 @@ _UNPACKING = {
 
 
 class Change(NamedTuple):
-    """One kind of change to one table. For an update or delete, each row ends with its key."""
+    """One kind of change to one table. For an update or delete, each row ends with its own key."""
 
     verb: Verb
     model: type[Model]
@@ -55,10 +55,11 @@ def execute(connection: BaseDatabaseWrapper, changes: Iterable[Change], *, last:
     db, statements, parameters = connection.alias, [], []
     for verb, model, names, rows in changes:
         columns = _columns(db, model, names)
-        if len(rows) == 1 or all(column.takes_many for column in columns):
+        many = len(rows) > 1
+        if not many or all(column.takes_many for column in columns):
             forms, values = bind(connection, columns, rows)
             statements.append(_sql(db, verb, model, names, forms))
-            parameters.append(values)
+            parameters.append([*values, len(rows)] if verb != "insert" and many else values)
             continue
         by_column = zip(columns, zip(*rows, strict=True), strict=True)
         converted = [column.convert(connection, values) for column, values in by_column]
@@ -94,6 +95,9 @@ def _sql(
         row = ", ".join(values)
         source = f"SELECT {row} FROM {given}" if given else f"VALUES ({row})"
         return f"INSERT INTO {table} ({', '.join(name for name, _ in pairs)}) {source}"
+    if given:
+        # The planner would assume 100 rows, and scan a whole table to change two.
+        given = f"(SELECT * FROM {given} LIMIT %s) AS given"
     where = "WHERE {}.{} = {}".format(table, *pairs.pop())
     if verb == "update":
         assignments = ", ".join(f"{name} = {value}" for name, value in pairs)
