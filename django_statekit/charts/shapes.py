@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 from uuid import UUID
 
@@ -56,22 +57,10 @@ def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: dict[Any, 
         before = old.get(key, _ABSENT)
         if value is before:
             continue
-        if type(value) not in (dict, list) or fingerprint(value) != fingerprint(before):
+        found = type(value) in (dict, list) and fingerprint(value)
+        if not found or found != fingerprint(before):
             return False
     return True
-
-
-def _counters(declared: Any) -> dict[str, type]:
-    """The fields of a dataclass that take any integer, any float or either flag."""
-    if hasattr(declared, "__post_init__") or hasattr(declared, "__pydantic_validator__"):
-        return {}
-    return {
-        field.name: kind
-        for field in dataclasses.fields(declared)
-        if (kind := type(field.default)) in _COUNTING
-        and field.type in (kind, kind.__name__)
-        and not field.metadata
-    }
 
 
 class Shape:
@@ -122,9 +111,24 @@ class TypedShape(Shape):
         self._copies_by_dict = dataclasses.is_dataclass(declared) and "__slots__" not in vars(
             declared
         )
-        self._has_post_init = hasattr(declared, "__post_init__")
-        self._field_count = len(dataclasses.fields(declared)) if self._copies_by_dict else 0
-        self._counters = _counters(declared) if self._copies_by_dict else {}
+        self._declared = declared
+
+    @cached_property
+    def _counters(self) -> dict[str, type]:
+        """The fields of a dataclass that take any integer, any float or either flag."""
+        if not self._copies_by_dict or hasattr(self._declared, "__pydantic_validator__"):
+            return {}
+        # Any validator may look at any field. The schema's names for them all start alike.
+        has_validators = "'function-" in repr(dict(self.adapter.core_schema))
+        if has_validators or hasattr(self._declared, "__post_init__"):
+            return {}
+        return {
+            field.name: kind
+            for field in dataclasses.fields(self._declared)
+            if (kind := type(field.default)) in _COUNTING
+            and field.type in (kind, kind.__name__)
+            and not field.metadata
+        }
 
     def parse(self, raw: Any) -> tuple[Any, Any]:
         if isinstance(raw, Mapping | list | str):
@@ -153,13 +157,11 @@ class TypedShape(Shape):
             self.store_checked(new)
 
     def copy(self, value: Any) -> Any:
-        if not self._copies_by_dict:
+        # Not `_copy`: an attribute that is worked out from others may share their objects.
+        if not (self._copies_by_dict and IMMUTABLE.issuperset(map(type, vars(value).values()))):
             return copy.deepcopy(value)
-        twin, attributes = object.__new__(type(value)), value.__dict__
-        # An attribute that is worked out from others may share their objects, and must go on to.
-        has_derived = self._has_post_init or len(attributes) > self._field_count
-        copied = copy.deepcopy(attributes) if has_derived else _copy(attributes)
-        object.__setattr__(twin, "__dict__", copied)
+        twin = object.__new__(type(value))
+        object.__setattr__(twin, "__dict__", vars(value).copy())
         return twin
 
 

@@ -5,8 +5,8 @@ alter becomes a one-key object such as `{"$decimal": "1.50"}`, so it comes back 
 """
 
 import dataclasses
-import marshal
 import math
+import pickle
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
@@ -77,13 +77,11 @@ def conceal(stored: Any) -> Any:
     return {key: conceal(item) for key, item in stored.items()}
 
 
-def fingerprint(value: Any) -> bytes | str:
-    """Changes with any edit made in place, and tells [1] from [True]."""
-    if type(value) in (dict, list):
-        with suppress(ValueError):
-            # Several times faster than repr. Later versions also record which objects are shared.
-            return marshal.dumps(value, 2)
-    return repr(value)
+def fingerprint(value: Any) -> bytes | None:
+    """Changes with any edit made in place, even one that `==` or `repr` hides."""
+    with suppress(Exception):
+        return pickle.dumps(value)
+    return None
 
 
 def scrub(text: str) -> str:

@@ -5,6 +5,7 @@ from functools import cache
 from operator import is_
 from typing import Any
 
+from django.core.files import File
 from django.db.models import Model
 
 from django_statekit.charts.shapes import IMMUTABLE
@@ -77,7 +78,14 @@ def is_expression(instance: Model, field: AnyField) -> bool:
 def _prints(values: list[Any]) -> dict[int, bytes | str]:
     if IMMUTABLE.issuperset(map(type, values)):
         return {}
-    return {n: fingerprint(value) for n, value in enumerate(values) if type(value) not in IMMUTABLE}
+    return {n: _print(value) for n, value in enumerate(values) if type(value) not in IMMUTABLE}
+
+
+def _print(value: Any) -> bytes | str:
+    # A file refers to its whole row, and an expression may hold a query that pickling would run.
+    if isinstance(value, File) or hasattr(value, "resolve_expression"):
+        return repr(value)
+    return fingerprint(value) or repr(value)
 
 
 def _differs(old: Any, new: Any) -> bool:

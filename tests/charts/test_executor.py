@@ -2,9 +2,12 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum
 from fractions import Fraction
+from functools import reduce
 from types import SimpleNamespace
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, SecretStr, model_validator
 
 from django_statekit import (
     At,
@@ -63,6 +66,27 @@ class Tally:
     n: int = 0
 
 
+@dataclass
+class Balance:
+    n: float = 0.0
+
+    @model_validator(mode="after")
+    def is_covered(self):
+        assert self.n >= 0
+        return self
+
+
+def covers_n(limit, info):
+    assert info.data["n"] <= limit
+    return limit
+
+
+@dataclass
+class Capped:
+    n: int = 0
+    limit: Annotated[int, AfterValidator(covers_n)] = 3
+
+
 @pytest.mark.parametrize(
     ("value", "declared"),
     [
@@ -73,6 +97,11 @@ class Tally:
         ({Enum("Size", {"small": (1, 1)}).small: 1}, {"n": {}}),
         ("many", Tally),
         (0.5, Tally),
+        (-1.0, Balance),
+        (4, Capped),
+        ([SecretStr("\0")], {"n": [SecretStr("a")]}),
+        ([bytearray(b"a")], {"n": [b"a"]}),
+        (reduce(lambda inner, _: [inner], range(5000), []), {"n": []}),
     ],
 )
 def test_a_context_that_a_row_would_refuse_is_refused(value, declared):
@@ -255,9 +284,21 @@ class Tallies:
         self.by_place = dict(enumerate(self.each))
 
 
-def test_an_edit_through_a_derived_attribute_reaches_the_field():
+@dataclass
+class ValidatedTallies:
+    each: list[Tally] = field(default_factory=lambda: [Tally()])
+    by_place: dict[int, Tally] = field(default_factory=dict, init=False)
+
+    @model_validator(mode="after")
+    def index(self):
+        self.by_place = dict(enumerate(self.each))
+        return self
+
+
+@pytest.mark.parametrize("declared", [Tallies, ValidatedTallies])
+def test_an_edit_through_a_derived_attribute_reaches_the_field(declared):
     def edit(step):
         step.context.by_place[0].n += 1
 
-    executor = Executor(chart({"a": State(on={"go": To(do=edit)})}, context=Tallies))
+    executor = Executor(chart({"a": State(on={"go": To(do=edit)})}, context=declared))
     assert executor.send("go").context.each == [Tally(1)]

@@ -1,3 +1,4 @@
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from uuid import UUID
@@ -109,3 +110,25 @@ def test_an_edit_to_a_value_that_is_also_a_buffer_is_noticed():
     watch = FieldWatch(row)
     row.blob.kind = "image"
     assert [field.name for field in watch.changes()] == ["blob"]
+
+
+@dataclass
+class Card:
+    token: str = field(repr=False)
+
+
+@pytest.mark.parametrize("holder", [lambda card: card, lambda card: {"cards": [card]}])
+def test_an_edit_that_a_values_repr_hides_is_noticed(holder):
+    card = Card("old")
+    watch = FieldWatch(Mixed(document=holder(card)))
+    assert watch.changes() == []
+    card.token = "new"
+    assert [changed.name for changed in watch.changes()] == ["document"]
+
+
+def test_reading_a_file_field_does_not_make_it_a_change():
+    row = Mixed(file="a.txt")
+    assert row.file.name == "a.txt"
+    watch = FieldWatch(row)
+    row.text = "new"
+    assert [changed.name for changed in watch.changes()] == ["text"]
