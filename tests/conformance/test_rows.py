@@ -27,6 +27,7 @@ class OnRow:
         return handle.snapshot
 
 
+@pytest.mark.usefixtures("write_path")
 @pytest.mark.parametrize("case", CASES[:: len(CASES) // SAMPLE or 3], ids=lambda case: case["name"])
 def test_case(case, mount, clock):
     run_case(case, OnRow(mount, clock))

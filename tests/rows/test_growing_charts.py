@@ -12,6 +12,8 @@ from django_statekit.runtime.worker import run_due
 from tests.app.models import Thing
 from tests.shapes.helpers import events, fresh
 
+pytestmark = pytest.mark.usefixtures("write_path")
+
 HOUR = timedelta(hours=1)
 PING = {"ping": To()}
 

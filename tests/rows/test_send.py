@@ -8,7 +8,7 @@ from django_statekit import SYSTEM, Event, EventRefused, Machine, State
 from django_statekit.models import Entry, Job
 from tests.app.models import Order
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("write_path")]
 
 
 def refusal(row, *args, **kwargs):

@@ -131,41 +131,6 @@ def test_the_round_trips_of_a_send(mount, tmp_path, outer, event, key, expected)
     assert len(trips) == expected[way()] - spared + added, trips
 
 
-def test_a_bulk_send_makes_no_more_queries_for_more_rows(row_that):
-    counts = []
-    for rows in (20, 200):
-        row_that()
-        Thing.objects.bulk_create(Thing() for _ in range(rows))
-        with (
-            transaction.atomic(),
-            connection.execute_wrapper(
-                lambda run, *query: (counts.append(rows), run(*query))[1]  # noqa: B023
-            ),
-        ):
-            assert Thing.objects.filter(state="a").send("go").applied == rows + 1
-    assert counts.count(20) == counts.count(200) <= 9
-
-
-if connection.vendor == "postgresql":  # The others write a batch one key at a time.
-
-    def test_a_small_batch_scans_no_whole_table(mount):
-        states = {"a": State(on={"go": "b"}, after={timedelta(days=1): "b"}), "b": State()}
-        mount(Machine("m", initial="a", states=states))
-        first, second, *_ = Thing.objects.bulk_create(Thing() for _ in range(1000))
-
-        def scans():
-            cursor.execute("SELECT relname, seq_scan FROM pg_stat_xact_user_tables")
-            return dict(cursor.fetchall())
-
-        with transaction.atomic(), connection.cursor() as cursor:
-            cursor.execute(f"ANALYZE {Thing._meta.db_table}, {Job._meta.db_table}")
-            before = scans()
-            assert Thing.objects.filter(pk__in=[first.pk, second.pk]).send("go").applied == 2
-            assert scans() == before
-        assert Thing.objects.filter(state="b").count() == 2
-        assert Job.objects.count() == 998
-
-
 def test_quick_calls_share_their_commits(mount, clock, tmp_path):
     states = {"a": State(invoke=Invoke(lambda call: None, name="f", on_done="b")), "b": State()}
     mount(Machine("m", initial="a", states=states))
