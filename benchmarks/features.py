@@ -11,8 +11,8 @@ from django.db.models import QuerySet
 from django.test import Client
 
 from django_statekit import Machine
-from django_statekit.runtime.upkeep.paths import Rename
-from django_statekit.runtime.upkeep.renaming import Column
+from django_statekit.maintenance.renaming import Column
+from django_statekit.maintenance.state_rename import Rename
 
 from .app.models import Order
 from .harness import analyze, empty_tables, require, scaled, timed

@@ -1,12 +1,12 @@
 """Statecharts on Django models. This module holds the names that need no Django."""
 
-from .charts.clock import VirtualClock
 from .charts.definition import SYSTEM, At, Event, Final, History, Invoke, Parallel, State, To
 from .charts.errors import ChartError, EventRefused, NeverSettles, Stranded, Unstorable
-from .charts.executor import Executor
-from .charts.machine import Machine
 from .charts.snapshot import Result, Snapshot
 from .charts.step import Refuse, Step
+from .executor.executor import Executor
+from .executor.virtual_clock import VirtualClock
+from .machine import Machine
 from .middleware import Call
 
 __all__ = [

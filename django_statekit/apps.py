@@ -14,11 +14,14 @@ class StatekitConfig(AppConfig):
         from . import metrics, tasks
         from .checks import register_checks
         from .conf import options
-        from .runtime.binding import bindings_of
-        from .runtime.restoring import set_aside_later_history
+        from .jobs.wakeups import wake
+        from .rows.bound_machine import machines_of
+        from .rows.pending_writes import jobs_scheduled
+        from .rows.raw_saves import set_aside_later_history
 
         register_checks()
-        for model in filter(bindings_of, apps.get_models()):
+        jobs_scheduled.connect(wake)
+        for model in filter(machines_of, apps.get_models()):
             post_save.connect(set_aside_later_history, sender=model)
         tasks.schedule_sweep_everywhere()
         if collector := options().METRICS:

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from datetime import UTC, datetime
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
@@ -26,6 +27,11 @@ def new_id() -> UUID:
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
     high = milliseconds << 16 | 0x7000 | nanoseconds >> 8
     return UUID(int=high << 64 | 2 << 62 | int.from_bytes(os.urandom(8)) >> 2)
+
+
+def digest(*parts: str) -> str:
+    """Keys are stored hashed: they can be long or private, and MySQL compares text loosely."""
+    return sha256(ascii(parts).encode()).hexdigest()
 
 
 class UTCField(_DateTimeField):

@@ -9,9 +9,9 @@ from django.db.migrations.state import ProjectState
 from django.db.models import Model
 
 from .charts.names import name_problem
+from .maintenance.renaming import Column
+from .maintenance.state_rename import Rename
 from .models import StateField
-from .runtime.upkeep.paths import Rename
-from .runtime.upkeep.renaming import Column
 
 __all__ = ["RenameMachine", "RenameState"]
 

@@ -7,9 +7,9 @@ from celery._state import _get_active_apps, connect_on_app_finalize  # type: ign
 from celery.signals import beat_init
 
 from .conf import options
-from .runtime import waking, worker
-from .runtime.broker import RUN_TASK, SWEEP_TASK, routing
-from .runtime.databases import on_every_database
+from .jobs import wakeups, worker
+from .jobs.broker import RUN_TASK, SWEEP_TASK, routing
+from .jobs.databases import on_every_database
 
 # With no rate limit of their own, the tasks would take the project's default.
 _UNLIMITED = "0/s"
@@ -25,7 +25,7 @@ def run(db: str, lane: str | None = None, queue: str = "", due: float | None = N
 
 @shared_task(name=SWEEP_TASK, ignore_result=True, rate_limit=_UNLIMITED)
 def sweep() -> None:
-    waking.end_cool_off()
+    wakeups.end_cool_off()
     on_every_database(worker.sweep)
 
 

@@ -10,12 +10,15 @@ from django.db import connections
 from django.db.models import Model
 from django.test.testcases import DatabaseOperationForbidden, TestCase
 
-from .charts.clock import VirtualClock
 from .charts.definition import SYSTEM
-from .runtime import clock, operator, worker
-from .runtime.binding import binding_of, write_database
-from .runtime.databases import candidate_databases, is_served
-from .runtime.sending import under_lock
+from .db import clock
+from .db.querysets import write_database
+from .executor.virtual_clock import VirtualClock
+from .jobs import worker
+from .jobs.databases import candidate_databases, is_served
+from .rows.bound_machine import machine_of
+from .rows.force import force
+from .rows.send import under_lock
 from .tables import Job
 
 __all__ = ["place", "virtual_time"]
@@ -61,15 +64,15 @@ def virtual_time(start: datetime | None = None) -> Iterator[VirtualClock]:
 
 def place(instance: M, state: str, *, context: Any = None, field: str | None = None) -> M:
     """Put a stored row in a state with its timers and invocations, running no guard or action."""
-    binding = binding_of(type(instance), field)
+    bound = machine_of(type(instance), field)
     work = partial(
-        operator.force,
-        binding=binding,
+        force,
+        bound=bound,
         state=state,
         actor=SYSTEM,
         reason="Placed by a test.",
         settle=False,
         context=context,
     )
-    under_lock(write_database(instance), binding, instance, work)
+    under_lock(write_database(instance), bound, instance, work)
     return instance

@@ -2,24 +2,24 @@
 
 
 def remove_lock():
-    from django_statekit.runtime import batches, row
+    from django_statekit.rows import batches, locked_row
 
-    lock_rows = row.lock_rows
+    lock_rows = locked_row.lock_rows
 
-    def read_rows(db, binding, model, keys, lock):
-        return lock_rows(db, binding, model, keys, "none")
+    def read_rows(db, bound, model, keys, lock):
+        return lock_rows(db, bound, model, keys, "none")
 
-    row.lock_rows = batches.lock_rows = read_rows
+    locked_row.lock_rows = batches.lock_rows = read_rows
 
 
 def remove_sweep():
-    from django_statekit.runtime import worker
+    from django_statekit.jobs import worker
 
     worker.sweep = lambda db: None
 
 
 def remove_token():
-    from django_statekit.runtime import calls_lane
+    from django_statekit.jobs import run_calls
 
     class AnyToken(str):
         def __eq__(self, other):
@@ -27,13 +27,13 @@ def remove_token():
 
         __hash__ = str.__hash__
 
-    record_end = calls_lane.record_end
+    record_end = run_calls.record_end
 
     def record_unfenced(writes, job, now, claim, outcome):
         claim.job.token = AnyToken()
         return record_end(writes, job, now, claim, outcome)
 
-    calls_lane.record_end = record_unfenced
+    run_calls.record_end = record_unfenced
 
 
 REMOVE = {"lock": remove_lock, "sweep": remove_sweep, "token": remove_token}

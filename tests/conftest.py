@@ -1,11 +1,12 @@
+import threading
 from contextlib import ExitStack
 
 import pytest
 from django.db import connections
 from django.db.models.signals import post_save
 
-from django_statekit.runtime import clock as runtime_clock
-from django_statekit.runtime.binding import binding_of
+from django_statekit.db import clock as db_clock
+from django_statekit.rows.bound_machine import machine_of
 from django_statekit.testing import virtual_time
 from tests.app.models import Thing
 
@@ -21,8 +22,8 @@ def lag(clock):
     """Lets time pass with no worker running."""
 
     def lag(duration):
-        later = runtime_clock.virtual() + duration
-        runtime_clock.virtual = lambda: later
+        later = db_clock.virtual() + duration
+        db_clock.virtual = lambda: later
 
     return lag
 
@@ -32,11 +33,11 @@ def mount(db, monkeypatch):
     """Puts a chart written in a test on the `Thing` model, as a deploy would."""
 
     def mount(machine, model=Thing, field=None):
-        binding = binding_of(model, field)
-        changed = type(binding)(machine, binding.field, binding.data_field)
-        monkeypatch.setattr(binding.field, "machine", machine)
+        bound = machine_of(model, field)
+        changed = type(bound)(machine, bound.field, bound.data_field)
+        monkeypatch.setattr(bound.field, "machine", machine)
         for name, value in vars(changed).items():
-            monkeypatch.setattr(binding, name, value)
+            monkeypatch.setattr(bound, name, value)
         return model
 
     return mount
@@ -53,6 +54,34 @@ def write_path(request):
         post_save.connect(receiver)
     yield
     post_save.disconnect(receiver)
+
+
+@pytest.fixture
+def together(transactional_db):
+    """Runs each function in a thread with a connection of its own, and returns their results."""
+
+    def together(*functions):
+        results, errors = [None] * len(functions), []
+        gate = threading.Barrier(len(functions))
+
+        def run(number, function):
+            try:
+                gate.wait()
+                results[number] = function()
+            except Exception as error:
+                errors.append(error)
+            finally:
+                connections.close_all()
+
+        threads = [threading.Thread(target=run, args=pair) for pair in enumerate(functions)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert errors == []
+        return results
+
+    return together
 
 
 def pytest_addoption(parser):

@@ -16,12 +16,16 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
 from django_statekit.charts.errors import EventRefused, Stranded
-from django_statekit.runtime import access
-from django_statekit.runtime.binding import Binding, bindings_of
-from django_statekit.runtime.bulk import BulkResult, send_to_all
-from django_statekit.runtime.logs import log_error
-from django_statekit.runtime.row import LockedRow
-from django_statekit.runtime.sending import Command
+from django_statekit.facade import (
+    BoundMachine,
+    BulkResult,
+    LockedRow,
+    SendRequest,
+    access,
+    machines_of,
+    send_to_all,
+)
+from django_statekit.logs import log_error
 from django_statekit.tables import Entry
 
 from . import pages, wording
@@ -33,13 +37,13 @@ _CAUSES = 8
 
 
 @dataclass(slots=True, kw_only=True)
-class _AdminCommand(Command):
+class _AdminSendRequest(SendRequest):
     allows: Callable[[Model], bool]
 
     def deliver(self, row: LockedRow) -> Entry | Exception:
         if not self.allows(row.instance):
-            raise access.not_permitted(self.binding.machine, self.event, self.actor, row.instance)
-        return Command.deliver(self, row)
+            raise access.not_permitted(self.bound.machine, self.event, self.actor, row.instance)
+        return SendRequest.deliver(self, row)
 
 
 class Leftovers:
@@ -70,23 +74,23 @@ class Leftovers:
 
 
 class SendAction:
-    def __init__(self, model: type[Model], binding: Binding, event: str) -> None:
-        self.model, self.binding, self.event = model, binding, event
-        self.__name__ = f"send-{binding.name}-{event}"
+    def __init__(self, model: type[Model], bound: BoundMachine, event: str) -> None:
+        self.model, self.bound, self.event = model, bound, event
+        self.__name__ = f"send-{bound.name}-{event}"
         self.allowed_permissions = [self.__name__]
         # The admin formats a description with %.
         self.short_description = lazy(lambda: self._title().replace("%", "%%"), str)()
 
     def _title(self) -> str:
-        title: str = _("Send “%s”") % self.binding.machine.events[self.event].label
-        if len(bindings_of(self.model)) == 1:
+        title: str = _("Send “%s”") % self.bound.machine.events[self.event].label
+        if len(machines_of(self.model)) == 1:
             return title
-        return f"{capfirst(self.binding.field.verbose_name)}: {title}"
+        return f"{capfirst(self.bound.field.verbose_name)}: {title}"
 
     def __call__(
         self, admin: "ModelAdmin[Any]", request: HttpRequest, rows: QuerySet[Any]
     ) -> HttpResponse | None:
-        machine = self.binding.machine
+        machine = self.bound.machine
         label = machine.events[self.event].label
         form = EventForm(
             machine, self.event, request.POST if pages.CONFIRMED in request.POST else None
@@ -102,8 +106,8 @@ class SendAction:
                 button=label,
                 note=_("Any that cannot take the event are left as they are."),
             )
-        command = _AdminCommand(
-            self.binding,
+        send_request = _AdminSendRequest(
+            self.bound,
             self.event,
             form.payload,
             request.user,
@@ -118,13 +122,13 @@ class SendAction:
             for key, refusal in result.refused.items():
                 leftovers.add(key, _cause(refusal))
             for key, error in result.failed.items():
-                log_error(f'"{self.event}" raised on {self.binding.label} {key}', error)
+                log_error(f'"{self.event}" raised on {self.bound.label} {key}', error)
                 leftovers.add(key, wording.failure(error), messages.ERROR)
             # Memory stays flat however many rows refuse.
             result.refused.clear()
             result.failed.clear()
 
-        applied = send_to_all(rows, command, tally).applied
+        applied = send_to_all(rows, send_request, tally).applied
         said = {"event": label, "count": applied, "rows": model_ngettext(admin.opts, applied)}
         admin.message_user(
             request,

@@ -11,7 +11,7 @@ from django.db.models import Count, QuerySet
 from django.forms import Media
 from django.http import HttpRequest, HttpResponse
 
-from django_statekit.audience import whole_number
+from django_statekit.presentation import whole_number
 
 from . import pages, wording
 

@@ -6,11 +6,11 @@ from typing import Any
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
-from django_statekit.audience import payload_schema
 from django_statekit.charts.errors import EventRefused
-from django_statekit.charts.machine import Machine
 from django_statekit.charts.names import humanize
-from django_statekit.runtime.sending import REASON_LENGTH
+from django_statekit.facade import REASON_LENGTH
+from django_statekit.machine import Machine
+from django_statekit.presentation import payload_schema
 
 from .states import states_of, trail
 

@@ -19,15 +19,23 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from django_statekit.audience import may_view
 from django_statekit.charts.values import conceal, decode
-from django_statekit.runtime import access, clock
-from django_statekit.runtime.binding import Binding, all_bindings, find_binding
-from django_statekit.runtime.databases import candidate_databases, is_served
-from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
-from django_statekit.runtime.paging import key_chunks
-from django_statekit.runtime.record import own_data
-from django_statekit.runtime.upkeep.health import stuck
+from django_statekit.facade import (
+    BoundMachine,
+    JobRefused,
+    access,
+    all_machines,
+    candidate_databases,
+    clock,
+    discard_job,
+    is_served,
+    key_chunks,
+    machine_by_label,
+    own_data,
+    retry_job,
+    stuck,
+)
+from django_statekit.presentation import may_view
 from django_statekit.tables import Job
 
 from . import pages, wording
@@ -110,7 +118,7 @@ class MachineFilter(admin.SimpleListFilter):
     parameter_name = "machine"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(binding.label, binding.label) for binding in all_bindings()]
+        return [(bound.label, bound.label) for bound in all_machines()]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
         return queryset.filter(machine=self.value()) if self.value() else queryset
@@ -187,27 +195,27 @@ class JobAdmin(LongList, _ModelAdmin):
             job.is_visible, job.row_url = getattr(request.user, "is_superuser", False), ""
             groups[job.machine, job.model].append(job)
         for (machine, model), group in groups.items():
-            if binding := find_binding(machine):
-                self._mark_group(request, binding, model, group)
+            if bound := machine_by_label(machine):
+                self._mark_group(request, bound, model, group)
 
     def _mark_group(
-        self, request: HttpRequest, binding: Binding, label: str, jobs: list[Any]
+        self, request: HttpRequest, bound: BoundMachine, label: str, jobs: list[Any]
     ) -> None:
-        site, model = self.admin_site, binding.subclass(label)
-        registered = next(filter(site.is_registered, (model, binding.model)), None)
+        site, model = self.admin_site, bound.subclass(label)
+        registered = next(filter(site.is_registered, (model, bound.model)), None)
         if registered is None:
             is_visible = may_view(request.user, model)
             for job in jobs:
                 job.is_visible = is_visible
             return
         row_admin = site.get_model_admin(registered)
-        keys = {f"{binding.model._meta.pk.attname}__in": {job.object_id for job in jobs}}
+        keys = {f"{bound.model._meta.pk.attname}__in": {job.object_id for job in jobs}}
         rows = row_admin.get_queryset(request).filter(**keys)
         if (db := jobs[0]._state.db) != router.db_for_write(registered):
             rows = rows.using(db)
         # By run, since a key that is used again belongs to another row.
         urls = {
-            own_data(binding, row).get("run"): pages.admin_url(site, registered, "change", row.pk)
+            own_data(bound, row).get("run"): pages.admin_url(site, registered, "change", row.pk)
             for row in rows
             if row_admin.has_view_or_change_permission(request, row)
         }
@@ -222,8 +230,8 @@ class JobAdmin(LongList, _ModelAdmin):
     @admin.display(description=_("row"), ordering="machine")
     def row(self, job: Any) -> str:
         name = f"{job.machine} {job.object_id}"
-        if binding := find_binding(job.machine):
-            name = f"{capfirst(binding.subclass(job.model)._meta.verbose_name)} {job.object_id}"
+        if bound := machine_by_label(job.machine):
+            name = f"{capfirst(bound.subclass(job.model)._meta.verbose_name)} {job.object_id}"
         return format_html('<a href="{}">{}</a>', job.row_url, name) if job.row_url else name
 
     @admin.display(description=_("status"), ordering="status")

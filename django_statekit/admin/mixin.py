@@ -14,9 +14,8 @@ from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
+from django_statekit.facade import BoundMachine, machine_of, machines_of, public_events
 from django_statekit.models import Handle
-from django_statekit.runtime.access import public_events
-from django_statekit.runtime.binding import Binding, binding_of, bindings_of
 
 from . import pages, states
 from .bulk import SendAction
@@ -32,27 +31,27 @@ class StateMachineAdminMixin(LongList):
 
     def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
         super().__init__(model, admin_site)
-        binding_of(model)  # says so if the model has no machine
-        self._bindings = bindings_of(model)
-        self._badges = {binding.name: _badge_column(binding) for binding in self._bindings}
+        machine_of(model)  # says so if the model has no machine
+        self._machines = machines_of(model)
+        self._badges = {bound.name: _badge_column(bound) for bound in self._machines}
         if self.actions is None:
             return
-        for binding in self._bindings:
-            for event in public_events(binding.machine):
-                action = SendAction(model, binding, event)
+        for bound in self._machines:
+            for event in public_events(bound.machine):
+                action = SendAction(model, bound, event)
                 self.actions = [*self.actions, action]
-                allowed = partial(may_send_in_bulk, self, binding.machine, event)
+                allowed = partial(may_send_in_bulk, self, bound.machine, event)
                 setattr(self, f"has_{action.__name__}_permission", allowed)
 
     def get_urls(self) -> list[URLPattern]:
         prefix = f"{self.opts.app_label}_{self.opts.model_name}"
         overviews = [
             path(
-                f"overview/{binding.name}/",
-                self.admin_site.admin_view(partial(overview, self, binding)),
-                name=f"{prefix}_{binding.name}_overview",
+                f"overview/{bound.name}/",
+                self.admin_site.admin_view(partial(overview, self, bound)),
+                name=f"{prefix}_{bound.name}_overview",
             )
-            for binding in self._bindings
+            for bound in self._machines
         ]
         return [*overviews, *super().get_urls()]
 
@@ -80,7 +79,7 @@ class StateMachineAdminMixin(LongList):
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         # Django allows any column of the model, and a filter on the context would reveal it.
-        if lookup.split(LOOKUP_SEP)[0] in (binding.data_field.name for binding in self._bindings):
+        if lookup.split(LOOKUP_SEP)[0] in (bound.data_field.name for bound in self._machines):
             return False
         return "\0" not in value and super().lookup_allowed(lookup, value, request)
 
@@ -90,7 +89,7 @@ class StateMachineAdminMixin(LongList):
         site, model = self.admin_site, self.model
         links = {
             pages.admin_url(site, model, f"{b.name}_overview"): overview_title(model, b)
-            for b in self._bindings
+            for b in self._machines
         }
         context = {"statekit_overviews": links, **(extra_context or {})}
         return super().changelist_view(request, context)
@@ -147,7 +146,7 @@ class StateMachineAdminMixin(LongList):
             submission = submission_of(request)
             opened = submission.button if submission else None
             edits = edited_parts(context)
-            panels = [Panel(self, request, b, row, opened, bool(edits)) for b in self._bindings]
+            panels = [Panel(self, request, b, row, opened, bool(edits)) for b in self._machines]
             is_behind = any(panel.is_behind for panel in panels)
             pages.extend(
                 response,
@@ -165,10 +164,10 @@ def _never_valid(form: BaseForm) -> bool:
     return False
 
 
-def _badge_column(binding: Binding) -> Callable[[Model], str]:
-    @admin.display(description=binding.field.verbose_name, ordering=binding.name)
+def _badge_column(bound: BoundMachine) -> Callable[[Model], str]:
+    @admin.display(description=bound.field.verbose_name, ordering=bound.name)
     def column(row: Model) -> str:
-        return states.badge(binding.machine, Handle(binding, row).value)
+        return states.badge(bound.machine, Handle(bound, row).value)
 
-    column.__name__ = binding.name
+    column.__name__ = bound.name
     return column

@@ -16,9 +16,8 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from django_statekit.charts.nodes import Node
+from django_statekit.facade import BoundMachine, clock, machines_of
 from django_statekit.models.queryset import entered_at
-from django_statekit.runtime import clock
-from django_statekit.runtime.binding import Binding, bindings_of
 
 from . import states, statistics, wording
 from .counting import count_values
@@ -34,20 +33,20 @@ _PERIODS = {
 }
 
 
-def overview_title(model: type[Model], binding: Binding) -> str:
-    if len(bindings_of(model)) == 1:
+def overview_title(model: type[Model], bound: BoundMachine) -> str:
+    if len(machines_of(model)) == 1:
         return gettext("Overview")
-    return gettext("%s overview") % capfirst(binding.field.verbose_name)
+    return gettext("%s overview") % capfirst(bound.field.verbose_name)
 
 
-def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -> HttpResponse:
+def overview(admin: "ModelAdmin[Any]", bound: BoundMachine, request: HttpRequest) -> HttpResponse:
     if not admin.has_view_or_change_permission(request):
         raise PermissionDenied
-    machine, rows = binding.machine, states.plain_rows(admin.get_queryset(request))
+    machine, rows = bound.machine, states.plain_rows(admin.get_queryset(request))
     now = clock.estimate(rows.db)
     period = request.GET.get("period", "")
     period = period if period in _PERIODS else "week"
-    census = states.census(binding, count_values(rows, binding.name))
+    census = states.census(bound, count_values(rows, bound.name))
     listing = admin_url(admin.admin_site, admin.model, "changelist")
     nodes = states.states_of(machine)
     current = [
@@ -55,8 +54,8 @@ def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -
             "indent": states.indent(node),
             "label": node.label,
             "count": wording.number(census.by_path[node.path]),
-            "url": f"{listing}?{urlencode({f'{binding.name}__matches': node.path})}",
-            "oldest": _oldest(admin, binding, rows, node, now) if census.by_path[node.path] else [],
+            "url": f"{listing}?{urlencode({f'{bound.name}__matches': node.path})}",
+            "oldest": _oldest(admin, bound, rows, node, now) if census.by_path[node.path] else [],
         }
         for node in nodes
     ]
@@ -64,7 +63,7 @@ def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -
         {
             "label": states.badge(machine, value),
             "count": wording.number(count),
-            "url": f"{listing}?{urlencode({f'{binding.name}__exact': value})}",
+            "url": f"{listing}?{urlencode({f'{bound.name}__exact': value})}",
         }
         for value, count in sorted(census.stranded.items())
     ]
@@ -76,24 +75,24 @@ def overview(admin: "ModelAdmin[Any]", binding: Binding, request: HttpRequest) -
         admin,
         request,
         "overview",
-        title=overview_title(admin.model, binding),
+        title=overview_title(admin.model, bound),
         subtitle=capfirst(admin.opts.verbose_name_plural),
         diagram=states.diagram(machine, notes=notes),
         current=current,
         period=period,
         periods={name: label for name, (label, _length) in _PERIODS.items()},
-        **_history(binding, rows, now, _PERIODS[period][1]),
+        **_history(bound, rows, now, _PERIODS[period][1]),
     )
 
 
 def _oldest(
-    admin: "ModelAdmin[Any]", binding: Binding, rows: QuerySet[Any], node: Node, now: datetime
+    admin: "ModelAdmin[Any]", bound: BoundMachine, rows: QuerySet[Any], node: Node, now: datetime
 ) -> list[dict[str, Any]]:
     if node.children or node.kind == "final":
         return []
     waiting = (
-        rows.filter(**{f"{binding.name}__matches": node.path})
-        .annotate(statekit_since=Cast(entered_at(binding, node.path), FloatField()))
+        rows.filter(**{f"{bound.name}__matches": node.path})
+        .annotate(statekit_since=Cast(entered_at(bound, node.path), FloatField()))
         .values_list("pk", "statekit_since")
     )
     # A row that has not started has no entry time.
@@ -110,13 +109,13 @@ def _oldest(
 
 
 def _history(
-    binding: Binding, rows: QuerySet[Any], now: datetime, length: timedelta | None
+    bound: BoundMachine, rows: QuerySet[Any], now: datetime, length: timedelta | None
 ) -> dict[str, Any]:
-    machine = binding.machine
+    machine = bound.machine
     since = None if length is None else now - length
     if since and not settings.USE_TZ:
         since = timezone.make_naive(since, timezone.get_default_timezone())
-    activity = statistics.activity(statistics.entries_of(binding, rows, since))
+    activity = statistics.activity(statistics.entries_of(bound, rows, since))
     labels = wording.event_labels(machine)
 
     def place(value: str) -> list[int]:

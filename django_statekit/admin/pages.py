@@ -14,7 +14,7 @@ from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.crypto import get_random_string
 
-from django_statekit.runtime.digest import digest
+from django_statekit.columns import digest
 
 STYLES = Media(css={"all": ["statekit/admin.css"]})
 CONFIRMED = "_confirmed"

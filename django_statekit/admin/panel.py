@@ -10,14 +10,19 @@ from django.db.models import Model
 from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext as _
 
-from django_statekit.audience import whole_number
+from django_statekit.charts.adopt_and_force import FORCED
 from django_statekit.charts.errors import Stranded
-from django_statekit.charts.placing import FORCED
+from django_statekit.facade import (
+    BoundMachine,
+    access,
+    clock,
+    entered_key,
+    own_data,
+    write_database,
+)
+from django_statekit.logs import log_error
 from django_statekit.models import Handle
-from django_statekit.runtime import access, clock
-from django_statekit.runtime.binding import Binding, write_database
-from django_statekit.runtime.logs import log_error
-from django_statekit.runtime.record import entered_key, own_data
+from django_statekit.presentation import whole_number
 from django_statekit.tables import Job
 
 from . import states, wording
@@ -34,41 +39,41 @@ _JOBS = 20
 class Button:
     """An event of one machine, or its forcing, as the page names it."""
 
-    binding: Binding
+    bound: BoundMachine
     event: str
 
     @property
     def name(self) -> str:
-        return f"{self.binding.name}:{quote(self.event, safe='')}:"
+        return f"{self.bound.name}:{quote(self.event, safe='')}:"
 
     @property
     def label(self) -> str:
         if self.event == FORCED:
             return _("Force a state")
-        return str(self.binding.machine.events[self.event].label)
+        return str(self.bound.machine.events[self.event].label)
 
     def form(self, data: QueryDict | None = None) -> ReasonForm:
         if self.event == FORCED:
-            return ForceForm(self.binding.machine, data, prefix=self.name)
-        return EventForm(self.binding.machine, self.event, data, prefix=self.name)
+            return ForceForm(self.bound.machine, data, prefix=self.name)
+        return EventForm(self.bound.machine, self.event, data, prefix=self.name)
 
     def is_allowed(self, admin: "ModelAdmin[Any]", request: HttpRequest, row: Model) -> bool:
         if self.event == FORCED:
             return may_force(request) and admin.has_view_or_change_permission(request, row)
-        return may_send(admin, request, self.binding.machine, self.event, row)
+        return may_send(admin, request, self.bound.machine, self.event, row)
 
 
-def buttons_of(binding: Binding) -> list[Button]:
-    return [Button(binding, event) for event in (*access.public_events(binding.machine), FORCED)]
+def buttons_of(bound: BoundMachine) -> list[Button]:
+    return [Button(bound, event) for event in (*access.public_events(bound.machine), FORCED)]
 
 
-def version_name(binding: Binding) -> str:
-    return f"{binding.name}:version"
+def version_name(bound: BoundMachine) -> str:
+    return f"{bound.name}:version"
 
 
 def is_stale(request: HttpRequest, handle: Handle) -> bool:
     """Whether the machine has taken a step since the posted page was made. Starting is none."""
-    seen = request.POST.get(version_name(handle.binding))
+    seen = request.POST.get(version_name(handle.bound))
     return seen != str(handle.version) and (seen, handle.version) != ("0", 1)
 
 
@@ -79,21 +84,21 @@ class Panel:
         self,
         admin: "ModelAdmin[Any]",
         request: HttpRequest,
-        binding: Binding,
+        bound: BoundMachine,
         row: Model,
         opened: Button | None,
         has_edits: bool,
     ) -> None:
-        self.admin, self.request, self.binding, self.opened = admin, request, binding, opened
-        self.handle = handle = Handle(binding, row)
+        self.admin, self.request, self.bound, self.opened = admin, request, bound, opened
+        self.handle = handle = Handle(bound, row)
         self.now = clock.estimate(write_database(row))
-        self.title = binding.field.verbose_name
-        self.badge = states.badge(binding.machine, handle.value)
-        self.version_name = version_name(binding)
+        self.title = bound.field.verbose_name
+        self.badge = states.badge(bound.machine, handle.value)
+        self.version_name = version_name(bound)
         # Old values in the form may undo what a step has written since, so no event saves them.
         self.is_behind = has_edits and is_stale(request, handle)
         self.version = "" if self.is_behind else str(handle.version)
-        self.configuration = binding.machine.configurations.parse(handle.value)
+        self.configuration = bound.machine.configurations.parse(handle.value)
         self.problem = ""
         try:
             self.done = handle.snapshot.done
@@ -101,7 +106,7 @@ class Panel:
             self.problem = str(stranded)
 
     def stay(self) -> str:
-        entered = own_data(self.binding, self.handle.instance).get("entered", {})
+        entered = own_data(self.bound, self.handle.instance).get("entered", {})
         leaves = self.configuration.leaves if self.configuration else ()
         since = max((entered.get(entered_key(leaf), 0) for leaf in leaves), default=0)
         return wording.duration(max(self.now.timestamp() - since, 0)) if since else ""
@@ -109,19 +114,19 @@ class Panel:
     @cached_property
     def diagram(self) -> str:
         active = self.configuration.value if self.configuration else ""
-        return states.diagram(self.binding.machine, active)
+        return states.diagram(self.bound.machine, active)
 
     def outline(self) -> list[dict[str, Any]]:
         active = self.configuration.paths if self.configuration else ()
         return [
             {"label": f"{states.indent(node)}{node.label}", "active": node.path in active}
-            for node in states.states_of(self.binding.machine)
+            for node in states.states_of(self.bound.machine)
         ]
 
     @cached_property
     def offers(self) -> list[dict[str, Any]]:
         offers = []
-        for button in buttons_of(self.binding):
+        for button in buttons_of(self.bound):
             is_force, is_open = button.event == FORCED, button == self.opened
             if not (is_force or self._handles(button.event)):
                 continue
@@ -146,7 +151,7 @@ class Panel:
             refusal = self.handle.refusal(event, actor=self.request.user, external=True)
         except Exception as error:
             # This is the page on which a broken row is looked at, so it must open.
-            log_error(f'A guard of "{event}" on {self.binding.label} raised', error)
+            log_error(f'A guard of "{event}" on {self.bound.label} raised', error)
             return _("Its guard raised %s") % wording.failure(error)
         return (refusal.reason or _("A guard refuses it.")) if refusal else ""
 
@@ -174,8 +179,8 @@ class Panel:
     @cached_property
     def timeline(self) -> dict[str, Any]:
         """Newest first, paged by version so that a long history costs no more than a short one."""
-        machine, latest = self.binding.machine, self.handle.version
-        parameter = f"{self.binding.name}-until"
+        machine, latest = self.bound.machine, self.handle.version
+        parameter = f"{self.bound.name}-until"
         until = min(whole_number(self.request.GET.get(parameter, "")) or latest, latest)
         entries = list(self.handle.history().filter(version__lte=until).reverse()[: PAGE + 1])
         labels = wording.event_labels(machine)
@@ -183,7 +188,7 @@ class Panel:
         def link(version: int) -> str:
             query = self.request.GET.copy()
             query[parameter] = str(version)
-            return f"?{query.urlencode()}#statekit-{self.binding.name}-timeline"
+            return f"?{query.urlencode()}#statekit-{self.bound.name}-timeline"
 
         steps = [
             {

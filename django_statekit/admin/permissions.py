@@ -6,8 +6,8 @@ from django.contrib.admin import ModelAdmin
 from django.db.models import Model
 from django.http import HttpRequest
 
-from django_statekit.charts.machine import Machine
-from django_statekit.runtime import access
+from django_statekit.facade import access
+from django_statekit.machine import Machine
 
 
 def may_send(

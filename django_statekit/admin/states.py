@@ -12,9 +12,9 @@ from django.utils.safestring import SafeString, mark_safe
 from django.utils.translation import gettext as _
 
 from django_statekit.charts.errors import ChartError
-from django_statekit.charts.machine import Machine
 from django_statekit.charts.nodes import Node
-from django_statekit.runtime.binding import Binding, all_rows, binding_of
+from django_statekit.facade import BoundMachine, all_rows, machine_of
+from django_statekit.machine import Machine
 
 from . import counting
 
@@ -69,11 +69,11 @@ def plain_rows(rows: QuerySet[Any]) -> QuerySet[Any]:
     return rows.order_by()
 
 
-def census(binding: Binding, counts: Iterable[tuple[str | None, int]]) -> Census:
+def census(bound: BoundMachine, counts: Iterable[tuple[str | None, int]]) -> Census:
     """From the number of rows that hold each stored value."""
     parts, stranded = defaultdict(list), {}
     for value, count in counts:
-        configuration = binding.machine.configurations.parse(value or "")
+        configuration = bound.machine.configurations.parse(value or "")
         for path in configuration.paths if configuration else [""]:
             parts[path].append(count)
         if not configuration:
@@ -89,14 +89,14 @@ class StateFilter(FieldListFilter):
 
     def choices(self, changelist: ChangeList) -> Iterator[Any]:
         matches, exact = parameters = list(map(str, self.expected_parameters()))
-        binding = binding_of(changelist.model, self.field_path)
+        bound = machine_of(changelist.model, self.field_path)
         counted = changelist.model_admin.show_facets is not ShowFacets.NEVER
         found = Census(Counter(), {})
         if counted:
             rows = plain_rows(changelist.get_queryset(self.request, [*parameters]))
             # Under another filter, the state's index would save nothing.
             tally = counting.count_values if rows.query.where else counting.count_values_up_to_cap
-            found = census(binding, tally(rows, binding.name))
+            found = census(bound, tally(rows, bound.name))
 
         def choice(label: str, count: int, chosen: dict[str, str]) -> dict[str, Any]:
             return {
@@ -106,7 +106,7 @@ class StateFilter(FieldListFilter):
             }
 
         yield choice(_("All"), found.by_path[""], {})
-        for node in states_of(binding.machine):
+        for node in states_of(bound.machine):
             label = f"{indent(node)}{node.label}"
             yield choice(label, found.by_path[node.path], {matches: node.path})
         for value, count in sorted(found.stranded.items()):

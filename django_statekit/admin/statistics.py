@@ -21,7 +21,7 @@ from django.db.models import (
 )
 from django.db.models.functions import Cast, Floor, Ln, Replace
 
-from django_statekit.runtime.binding import Binding
+from django_statekit.facade import BoundMachine
 from django_statekit.tables import Entry
 
 # Sorting every stay would be slow, and MySQL and SQLite have no percentiles. Stays are counted in
@@ -48,14 +48,14 @@ class Activity(NamedTuple):
     stays: dict[str, Stay]  # by stored value
 
 
-def entries_of(binding: Binding, rows: QuerySet[Any], since: datetime | None) -> QuerySet[Entry]:
+def entries_of(bound: BoundMachine, rows: QuerySet[Any], since: datetime | None) -> QuerySet[Entry]:
     """If `rows` is filtered, as for a tenant, the history of other rows is left out."""
-    entries = Entry.objects.using(rows.db).filter(machine=binding.label)
+    entries = Entry.objects.using(rows.db).filter(machine=bound.label)
     if since:
         entries = entries.filter(created_at__gte=since)
-    if not rows.query.where and rows.model._meta.concrete_model is binding.model:
+    if not rows.query.where and rows.model._meta.concrete_model is bound.model:
         return entries
-    connection, pk = connections[rows.db], binding.model._meta.pk
+    connection, pk = connections[rows.db], bound.model._meta.pk
     key: Any = F(pk.attname)
     object_id: Any = F("object_id")
     is_uuid = isinstance(getattr(pk, "target_field", pk), UUIDField)

@@ -16,15 +16,19 @@ from django.utils.encoding import escape_uri_path
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
+from django_statekit.charts.adopt_and_force import FORCED
 from django_statekit.charts.errors import EventRefused, Stranded
-from django_statekit.charts.placing import FORCED
+from django_statekit.facade import (
+    LockedRow,
+    all_rows,
+    fire_overdue,
+    fit_to_chart,
+    machines_of,
+    under_lock,
+    write_database,
+)
+from django_statekit.logs import log_error
 from django_statekit.models import Handle
-from django_statekit.runtime.binding import all_rows, bindings_of, write_database
-from django_statekit.runtime.commit import complete
-from django_statekit.runtime.firing import fire_overdue
-from django_statekit.runtime.logs import log_error
-from django_statekit.runtime.row import LockedRow
-from django_statekit.runtime.sending import under_lock
 
 from . import wording
 from .forms import EventForm
@@ -49,7 +53,7 @@ def submission_of(request: HttpRequest) -> "Submission | None":
 def button_in(request: HttpRequest, model: type[Model]) -> Button | None:
     """The button that was pressed, or the one in whose form Enter was."""
     data = request.POST
-    buttons = [button for binding in bindings_of(model) for button in buttons_of(binding)]
+    buttons = [button for bound in machines_of(model) for button in buttons_of(bound)]
     if PRESSED in data:
         if pressed := next((b for b in buttons if b.name == data[PRESSED]), None):
             return pressed
@@ -80,7 +84,7 @@ class Submission:
         self, admin: "ModelAdmin[Any]", request: HttpRequest, row: Model, button: Button, view: View
     ) -> None:
         self.admin, self.request, self.button, self.view = admin, request, button, view
-        self.handle = Handle(button.binding, row)
+        self.handle = Handle(button.bound, row)
         self.form = button.form(request.POST)
         self.editable = _EDITABLE in request.POST
         self.holding = False
@@ -111,7 +115,7 @@ class Submission:
         problem = ""
         with transaction.atomic(using=db):
             try:
-                is_current = under_lock(db, self.button.binding, row, self._catch_up)
+                is_current = under_lock(db, self.button.bound, row, self._catch_up)
             except ObjectDoesNotExist:
                 if all_rows(type(row), db).filter(pk=row.pk).exists():
                     raise
@@ -128,18 +132,18 @@ class Submission:
 
     def _catch_up(self, row: LockedRow) -> bool:
         """Fire overdue timers, and say whether the row is still as the page showed it."""
-        binding = self.button.binding
-        locked = Handle(binding, row.instance)
+        bound = self.button.bound
+        locked = Handle(bound, row.instance)
         # A step of any machine may have written to a field that the form would write back.
-        watched = bindings_of(type(row.instance)) if self.editable else [binding]
+        watched = machines_of(type(row.instance)) if self.editable else [bound]
         if any(is_stale(self.request, Handle(each, row.instance)) for each in watched):
             return False
         with suppress(Stranded):
             if self.button.event != FORCED:
-                complete(row, binding)
+                fit_to_chart(row, bound)
                 started = locked.version
-                fire_overdue(row, binding)
-                return row.record(binding).version == started
+                fire_overdue(row, bound)
+                return row.record(bound).version == started
         return True
 
     def _save_edits(self) -> None:
@@ -172,7 +176,7 @@ class Submission:
                 raise _NotSent(refusal.reason or str(refusal)) from None
             raise _NotSent(self._stale_text()) from None
         except Exception as error:
-            log_error(f'"{self.button.event}" raised on {self.button.binding.label}', error)
+            log_error(f'"{self.button.event}" raised on {self.button.bound.label}', error)
             raise _NotSent(_("It raised %s") % wording.failure(error)) from None
 
     def _not_sent(self, why: str) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
-from django_statekit.charts.machine import CREATED, Machine
-from django_statekit.charts.placing import ADOPTED, FORCED
-from django_statekit.runtime.operator import DISCARDED, RETRIED
+from django_statekit.charts.adopt_and_force import ADOPTED, FORCED
+from django_statekit.charts.machine import CREATED
+from django_statekit.facade import DISCARDED, RETRIED
+from django_statekit.machine import Machine
 from django_statekit.tables import Job
 
 

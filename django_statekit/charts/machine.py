@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import ValidationError
 
@@ -15,54 +13,30 @@ from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry, as_timedelta
 
 from . import refusals, storage
+from .codecs import ANY_PAYLOAD, context_codec, payload_codec
 from .compiler import compile_chart
 from .configuration import Configurations, entry_plan
 from .definition import (
     DEFAULT_RETRY,
     DEFAULT_TIMEOUT,
     SYSTEM,
-    Delay,
     Event,
-    Invoke,
     Parallel,
     State,
 )
-from .diagrams.captions import active_paths
-from .diagrams.dot import Dot
-from .diagrams.mermaid import to_mermaid
-from .diagrams.svg import to_svg
 from .errors import ChartError, EventRefused, Unstorable, suggestion
-from .lint import lint
-from .macrostep import Macrostep, Rehearsal
+from .macrostep import GuardDryRun, Macrostep
 from .names import function_name, humanize, name_problem, plain
-from .nodes import INTERNAL, Finding, Listener, is_wildcard, wildcard_matches
-from .shapes import ANY_PAYLOAD, context_shape, payload_shape
-from .snapshot import Alarm, Result, Snapshot
-from .table import Row, table_states
-from .xstate.implementations import Kinds
-from .xstate.reader import Reader
-from .xstate.source import Source, load
-from .xstate.writer import Writer
+from .nodes import INTERNAL, Listener, is_wildcard, wildcard_matches
+from .snapshot import Result, Snapshot, TimerState
 
 ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 
 CREATED = f"{INTERNAL}create"
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Loading makes many objects and little garbage. Scanning them would double a large load."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-class Machine:
-    """A statechart. It takes the options of `State` for its root, or of `Parallel` if told to."""
+class BaseMachine:
+    """What a driver needs of a `Machine`, without the other formats."""
 
     def __init__(
         self,
@@ -82,90 +56,24 @@ class Machine:
             hint = suggestion(option, [*State.__dataclass_fields__, "context", "events"])
             raise ChartError(f'Machine "{self.name}" has no option "{option}".{hint}')
         definition = Parallel(**root) if parallel else State(**root)
-        with _no_collection():
-            self.chart = compile_chart(self.name, definition, middleware, imported)
+        self.chart = compile_chart(self.name, definition, middleware, imported)
         self.configurations = Configurations(self.chart)
         self.declared_context = context
-        self.context_shape = context_shape(self.name, context)
+        self.context_codec = context_codec(self.name, context)
         keys = {k: None for node in self.chart.nodes.values() for k in node.on}
         self.wildcards = [key for key in keys if is_wildcard(key)]
         named = [key for key in keys if not (is_wildcard(key) or key.startswith(INTERNAL))]
         self.events = self._declare(named, events or {})
         self._payloads = {
-            event: payload_shape(self.name, event, declared.payload)
+            event: payload_codec(self.name, event, declared.payload)
             for event, declared in self.events.items()
         }
         self.listeners: dict[str, dict[str, Listener]] = {}
 
-    @classmethod
-    def from_xstate(
-        cls,
-        config: Source,
-        actions: Mapping[str, Callable[..., object]] | None = None,
-        guards: Mapping[str, Callable[..., object]] | None = None,
-        services: Mapping[str, Callable[[Call], Any] | Invoke] | None = None,
-        delays: Mapping[str, Delay] | None = None,
-        *,
-        strict: bool = True,
-        version: int | None = None,
-        name: str | None = None,
-        context: Any = None,
-        events: Mapping[Any, Event] | None = None,
-        middleware: Sequence[Middleware] = (),
-    ) -> Machine:
-        """Read an XState 4 or 5 config: a dict, JSON text or the path of a file."""
-        kinds = {"actions": actions, "guards": guards, "services": services, "delays": delays}
-        given: Kinds = {kind: {} if found is None else found for kind, found in kinds.items()}
-        with _no_collection():
-            reader = Reader(load(config), name, given, strict, version)
-            machine = cls(
-                reader.outline.name,
-                context=reader.context() if context is None else context,
-                events=events,
-                middleware=middleware,
-                imported=True,
-                **reader.root_options(),
-            )
-        machine.chart.tolerated += reader.tolerated
-        return machine
-
-    @classmethod
-    def from_table(cls, name: str, initial: str, rows: Iterable[Row], **options: Any) -> Machine:
-        """A flat machine from (event, sources, target) rows. `options` are those of `Machine`."""
-        return cls(name, initial=initial, states=table_states(name, initial, rows), **options)
-
-    def to_xstate(self) -> dict[str, Any]:
-        """An XState 5 config, made of JSON values. Functions appear by name."""
-        return Writer(self.chart, self.context_shape.load(None)).config
-
-    def xstate_options(self) -> dict[str, Any]:
-        """What JSON cannot hold, as the keyword arguments that read `to_xstate()` back."""
-        implementations = Writer(self.chart, None).implementations()
-        return {**implementations, "context": self.declared_context, "events": self.events}
-
-    def lint(self) -> list[Finding]:
-        """What the chart can run with, but probably does not mean."""
-        return lint(self.chart)
-
-    def to_mermaid(self, active: str | Snapshot | None = None) -> str:
-        return to_mermaid(self.chart, active_paths(active))
-
-    def to_dot(
-        self, active: str | Snapshot | None = None, notes: Mapping[str, str] | None = None
-    ) -> str:
-        """`notes` adds a line of text to states, by path."""
-        return Dot(self.chart, active_paths(active), notes or {}).text()
-
-    def to_svg(
-        self, active: str | Snapshot | None = None, notes: Mapping[str, str] | None = None
-    ) -> str:
-        """Raises `ImportError` without pygraphviz, and `ChartError` if the chart is too large."""
-        return to_svg(Dot(self.chart, active_paths(active), notes or {}))
-
     def __repr__(self) -> str:
         return f'<Machine "{self.name}">'
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Machine:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     def _declare(self, named: list[str], declared: Mapping[Any, Event]) -> dict[str, Event]:
@@ -246,7 +154,7 @@ class Machine:
 
     def start(self, *, instance: Any = None, now: datetime | None = None) -> Result:
         initial = self.configurations.initial
-        blank = Snapshot(initial, self.context_shape.load(None), {}, {}, {})
+        blank = Snapshot(initial, self.context_codec.load(None), {}, {}, {})
         step = Macrostep(self, blank, CREATED, None, None, instance, None, now)
         step.follow(entry_plan(initial, initial.nodes))
         step.settle()
@@ -307,7 +215,7 @@ class Machine:
             value, stored = (None, None) if payload is None else self.parse(event, payload)
         except EventRefused as refused:
             return refused
-        step = Rehearsal(self, snapshot, event, value, stored, instance, actor, now)
+        step = GuardDryRun(self, snapshot, event, value, stored, instance, actor, now)
         if step.might_select(event):
             return None
         return refusals.not_taken(self, snapshot, event, instance, step.refusal)
@@ -318,7 +226,7 @@ class Machine:
         """Apply a pending timer. It is used up even if no transition takes it."""
         event = self.chart.timers[timer].event
         step = Macrostep(self, snapshot, event, None, None, instance, SYSTEM, now)
-        step.set_alarm(timer, Alarm(snapshot.timers[timer].due, fired=True))
+        step.set_timer(timer, TimerState(snapshot.timers[timer].due, fired=True))
         return step.run_internal()
 
     def finish(

@@ -7,13 +7,13 @@ from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from . import limits
+from .codecs import ANY_PAYLOAD
 from .configuration import ALWAYS, Configuration, Plan
 from .definition import At
 from .errors import ChartError, NeverSettles
 from .nodes import Invocation, Timer, Transition, owner_of
-from .shapes import ANY_PAYLOAD
-from .snapshot import Alarm, Request, Result, Snapshot
-from .step import Refuse, Step, Work
+from .snapshot import Request, Result, Snapshot, TimerState
+from .step import PendingWork, Refuse, Step
 
 
 class Macrostep(Step):
@@ -125,24 +125,24 @@ class Macrostep(Step):
         )
 
     @property
-    def timers(self) -> Mapping[str, Alarm]:
+    def timers(self) -> Mapping[str, TimerState]:
         return (self._work or self._before).timers
 
     @property
     def invocations(self) -> Mapping[str, Request]:
         return (self._work or self._before).invocations
 
-    def _own_work(self) -> Work:
+    def _own_work(self) -> PendingWork:
         if self._work is None:
-            self._work = Work(dict(self._before.timers), dict(self._before.invocations))
+            self._work = PendingWork(dict(self._before.timers), dict(self._before.invocations))
         return self._work
 
-    def set_alarm(self, name: str, alarm: Alarm) -> None:
-        self._own_work().timers[name] = alarm
+    def set_timer(self, name: str, timer_state: TimerState) -> None:
+        self._own_work().timers[name] = timer_state
 
     def start_timers(self, timers: Iterable[Timer], since: datetime | None) -> None:
         for timer in timers:
-            self.set_alarm(timer.name, Alarm(self._due(timer, since)))
+            self.set_timer(timer.name, TimerState(self._due(timer, since)))
 
     def start_invocations(self, invocations: Iterable[Invocation]) -> None:
         for invocation in invocations:
@@ -180,11 +180,14 @@ class Macrostep(Step):
 
     def _follow_fields(self) -> None:
         for timer in self._configuration.timers:
-            if isinstance(timer.delay, At) and (alarm := self.timers.get(timer.name)):
+            if isinstance(timer.delay, At) and (timer_state := self.timers.get(timer.name)):
                 value = getattr(self.instance, timer.delay.field)
                 # An expression has no value yet. The driver asks again once it is saved.
-                if isinstance(value, date | None) and (due := timer.delay.due(value)) != alarm.due:
-                    self.set_alarm(timer.name, Alarm(due))
+                if (
+                    isinstance(value, date | None)
+                    and (due := timer.delay.due(value)) != timer_state.due
+                ):
+                    self.set_timer(timer.name, TimerState(due))
 
     def result(self, handled: bool = True) -> Result:
         before = self._before
@@ -228,7 +231,7 @@ class _NeedsPayload(BaseException):
     """Not an Exception, so that a guard's own error handling lets it through."""
 
 
-class Rehearsal(Macrostep):
+class GuardDryRun(Macrostep):
     """Asks the guards about an event whose payload may not be known yet."""
 
     @property

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from . import limits
+from .codecs import describe, errors_by_field
 from .errors import EventRefused, Unstorable, suggestion
-from .shapes import describe, errors_by_field
 from .snapshot import Snapshot
 from .step import Refuse
 from .values import scrub
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import BaseMachine
 
 
 def subject(machine: str, instance: Any) -> str:
@@ -38,7 +38,7 @@ def invalid_payload(event: str, error: ValidationError | Unstorable) -> EventRef
 
 
 def not_taken(
-    machine: Machine, snapshot: Snapshot, event: str, instance: Any, refusal: Refuse | None
+    machine: BaseMachine, snapshot: Snapshot, event: str, instance: Any, refusal: Refuse | None
 ) -> EventRefused:
     opening = f'{subject(machine.name, instance)} cannot "{event}" in state "{snapshot.value}"'
     if snapshot.configuration.choices_for(event):

@@ -14,7 +14,7 @@ from .names import plain
 from .nodes import Chart, Node
 
 
-class Alarm(NamedTuple):
+class TimerState(NamedTuple):
     """A timer in this visit to its state. `due` is None while it is switched off."""
 
     due: datetime | None
@@ -58,7 +58,7 @@ class Snapshot:
         configuration: Configuration,
         context: Any,
         history: Memory,
-        timers: Mapping[str, Alarm],
+        timers: Mapping[str, TimerState],
         invocations: Mapping[str, Request],
     ) -> None:
         self.configuration = configuration
@@ -88,7 +88,9 @@ class Snapshot:
 
     def pending_timers(self) -> list[tuple[datetime, str]]:
         """The due time and name of each timer that has yet to fire, soonest first."""
-        pending = [(due, name) for name, alarm in self.timers.items() if (due := alarm.pending)]
+        pending = [
+            (due, name) for name, timer_state in self.timers.items() if (due := timer_state.pending)
+        ]
         return sorted(pending)
 
     def __eq__(self, other: object) -> bool:

@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import limits
+from .codecs import ANY_PAYLOAD
 from .errors import ChartError, NeverSettles
 from .names import name_problem, plain
 from .nodes import Node
-from .shapes import ANY_PAYLOAD
-from .snapshot import Alarm, Message, Output, Request, Snapshot, is_active
+from .snapshot import Message, Output, Request, Snapshot, TimerState, is_active
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import BaseMachine
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Refuse:
         return False
 
 
-class Work(NamedTuple):
+class PendingWork(NamedTuple):
     """A step's own copy of a snapshot's pending work."""
 
-    timers: dict[str, Alarm]
+    timers: dict[str, TimerState]
     invocations: dict[str, Request]
 
 
@@ -62,7 +62,7 @@ class Step:
 
     def __init__(
         self,
-        machine: Machine,
+        machine: BaseMachine,
         snapshot: Snapshot,
         event: str,
         payload: Any,
@@ -86,7 +86,7 @@ class Step:
         self._sends = 0
         # Most steps need none of these, so each is made on first use.
         self.refusal: Refuse | None = None
-        self._work: Work | None = None
+        self._work: PendingWork | None = None
         self._raised: deque[tuple[str, Any, Any]] | None = None
         self._outputs: list[Output] | None = None
         self._messages: list[Message] | None = None
@@ -99,7 +99,7 @@ class Step:
     def context(self) -> Any:
         """This step's own copy: change it in place, or assign a new one."""
         if self._context is self._before.context:
-            self._context = self._machine.context_shape.copy(self._context)
+            self._context = self._machine.context_codec.copy(self._context)
         return self._context
 
     @context.setter

@@ -8,34 +8,36 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from .codecs import describe, errors_by_field
 from .errors import Stranded
 from .refusals import subject
-from .shapes import describe, errors_by_field
-from .snapshot import Alarm, Request, Snapshot
+from .snapshot import Request, Snapshot, TimerState
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .machine import BaseMachine
 
 FORMAT = 1
 
 
-def dump(machine: Machine, snapshot: Snapshot) -> dict[str, Any]:
+def dump(machine: BaseMachine, snapshot: Snapshot) -> dict[str, Any]:
     stored: dict[str, Any] = {"value": snapshot.configuration.value, "format": FORMAT}
-    if context := machine.context_shape.store_checked(snapshot.context):
+    if context := machine.context_codec.store_checked(snapshot.context):
         stored["context"] = context
     if snapshot.history:
         stored["history"] = dict(snapshot.history)
     if snapshot.timers:
         stored["timers"] = {
-            name: [alarm.due and alarm.due.isoformat(), alarm.fired]
-            for name, alarm in snapshot.timers.items()
+            name: [timer_state.due and timer_state.due.isoformat(), timer_state.fired]
+            for name, timer_state in snapshot.timers.items()
         }
     if snapshot.invocations:
         stored["invocations"] = {name: list(asked) for name, asked in snapshot.invocations.items()}
     return stored
 
 
-def load(machine: Machine, value: str, stored: Mapping[str, Any], instance: Any = None) -> Snapshot:
+def load(
+    machine: BaseMachine, value: str, stored: Mapping[str, Any], instance: Any = None
+) -> Snapshot:
     if stored.get("format", FORMAT) > FORMAT:
         raise _stranded(
             machine, instance, "was stored by a newer django-statekit. Upgrade this process."
@@ -49,7 +51,7 @@ def load(machine: Machine, value: str, stored: Mapping[str, Any], instance: Any 
             "migration, or move this one with force().",
         )
     try:
-        context = machine.context_shape.load(stored.get("context"))
+        context = machine.context_codec.load(stored.get("context"))
     except ValidationError as error:
         raise _stranded(
             machine,
@@ -59,11 +61,11 @@ def load(machine: Machine, value: str, stored: Mapping[str, Any], instance: Any 
         ) from None
     timers, invocations = {}, {}
     for name, (due, fired) in stored.get("timers", {}).items():
-        timers[name] = Alarm(due and datetime.fromisoformat(due), fired)
+        timers[name] = TimerState(due and datetime.fromisoformat(due), fired)
     for name, parts in stored.get("invocations", {}).items():
         invocations[name] = Request(*parts)
     return Snapshot(configuration, context, stored.get("history", {}), timers, invocations)
 
 
-def _stranded(machine: Machine, instance: Any, problem: str) -> Stranded:
+def _stranded(machine: BaseMachine, instance: Any, problem: str) -> Stranded:
     return Stranded(f"{subject(machine.name, instance)} {problem}", "wrong_state")

@@ -11,10 +11,10 @@ from django_statekit.charts.errors import suggestion
 from django_statekit.charts.nodes import Node
 from django_statekit.conf import options
 from django_statekit.middleware import check_middleware
-from django_statekit.runtime.access import model_permission
-from django_statekit.runtime.binding import Binding
+from django_statekit.rows.access import model_permission
+from django_statekit.rows.bound_machine import BoundMachine
 
-from .messages import Apps, bindings_in, message
+from .messages import Apps, machines_in, message
 
 _LINT = {
     "unreachable": "W101",
@@ -27,29 +27,29 @@ _IMPORTED = "W105"
 
 
 def check_charts(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
-    bindings, permissions = bindings_in(app_configs), _permissions()
-    found = list(_middleware(bindings))
-    for binding in bindings:
-        found += [*_deadlines(binding), *_length(binding), *_events(binding, permissions)]
-    for binding in {binding.machine: binding for binding in reversed(bindings)}.values():
-        for finding in binding.machine.lint():
+    machines, permissions = machines_in(app_configs), _permissions()
+    found = list(_middleware(machines))
+    for bound in machines:
+        found += [*_deadlines(bound), *_length(bound), *_events(bound, permissions)]
+    for bound in {bound.machine: bound for bound in reversed(machines)}.values():
+        for finding in bound.machine.lint():
             code = _LINT.get(finding.code, _IMPORTED)
-            found.append(message(code, finding.message, "", binding.field))
+            found.append(message(code, finding.message, "", bound.field))
     return found
 
 
-def _deadlines(binding: Binding) -> Iterator[CheckMessage]:
+def _deadlines(bound: BoundMachine) -> Iterator[CheckMessage]:
     dates = [
         field.name
-        for field in binding.model._meta.concrete_fields
+        for field in bound.model._meta.concrete_fields
         if isinstance(field.output_field if isinstance(field, GeneratedField) else field, DateField)
     ]
-    for name in sorted(binding.followed.difference(dates)):
+    for name in sorted(bound.deadline_fields.difference(dates)):
         yield message(
             "E005",
-            f'At("{name}") does not name a date or datetime field of {binding.model.__name__}.',
+            f'At("{name}") does not name a date or datetime field of {bound.model.__name__}.',
             f"Add the field, or follow another.{suggestion(name, dates)}",
-            binding.field,
+            bound.field,
         )
 
 
@@ -60,32 +60,32 @@ def _longest_value(node: Node) -> int:
     return max(inside, default=len(node.path))
 
 
-def _length(binding: Binding) -> Iterator[CheckMessage]:
-    room, needed = binding.field.max_length, _longest_value(binding.machine.chart.root)
+def _length(bound: BoundMachine) -> Iterator[CheckMessage]:
+    room, needed = bound.field.max_length, _longest_value(bound.machine.chart.root)
     if room and needed > room:
         yield message(
             "E006",
             f"The chart's longest value has {needed} characters, but max_length is {room}.",
             f"Set max_length={needed} or more on the StateField, and run makemigrations.",
-            binding.field,
+            bound.field,
         )
 
 
-def _middleware(bindings: list[Binding]) -> Iterator[CheckMessage]:
+def _middleware(machines: list[BoundMachine]) -> Iterator[CheckMessage]:
     hint = "A call runs inside the project's middleware, then the machine's, then its own."
     try:
         check_middleware(project := options().middleware)
     except (ImportError, ValueError) as error:
         yield message("E007", f'STATEKIT["MIDDLEWARE"] cannot be used: {error}', hint)
         return
-    for binding in bindings:
-        for call in binding.machine.chart.invocations.values():
+    for bound in machines:
+        for call in bound.machine.chart.invocations.values():
             try:
                 check_middleware((*project, *call.middleware))
             except ValueError as error:
                 where = f'the middleware of "{call.label}" in {call.node}'
                 text = f'STATEKIT["MIDDLEWARE"] cannot be combined with {where}: {error}'
-                yield message("E007", text, hint, binding.field)
+                yield message("E007", text, hint, bound.field)
 
 
 def _permissions() -> set[str]:
@@ -97,13 +97,13 @@ def _permissions() -> set[str]:
     return names
 
 
-def _events(binding: Binding, permissions: set[str]) -> Iterator[CheckMessage]:
-    for name, event in binding.machine.events.items():
+def _events(bound: BoundMachine, permissions: set[str]) -> Iterator[CheckMessage]:
+    for name, event in bound.machine.events.items():
         if isinstance(needed := event.permission, str) and needed not in permissions:
             yield message(
                 "W002",
                 f'The event "{name}" needs the permission "{needed}", which no model declares, so '
                 "only superusers and SYSTEM can send it.",
                 f"Add it to a model's Meta.permissions.{suggestion(needed, permissions)}",
-                binding.field,
+                bound.field,
             )

@@ -6,7 +6,7 @@ from typing import Any
 from django.apps import AppConfig
 from django.core.checks import ERROR, WARNING, CheckMessage
 
-from django_statekit.runtime.binding import Binding, all_bindings
+from django_statekit.rows.bound_machine import BoundMachine, all_machines
 
 Apps = Sequence[AppConfig] | None
 
@@ -18,9 +18,9 @@ def message(code: str, text: str, hint: str, obj: Any = None) -> CheckMessage:
     return CheckMessage(level, text, hint, obj, f"statekit.{code}")
 
 
-def bindings_in(app_configs: Apps) -> list[Binding]:
+def machines_in(app_configs: Apps) -> list[BoundMachine]:
     return [
-        binding
-        for binding in all_bindings()
-        if app_configs is None or binding.model._meta.app_config in app_configs
+        bound
+        for bound in all_machines()
+        if app_configs is None or bound.model._meta.app_config in app_configs
     ]

@@ -9,7 +9,7 @@ from django.core.checks import CheckMessage
 from django.db.models import Manager, Model
 
 from django_statekit.models import StateField, StateMachineMixin, StateQuerySet
-from django_statekit.runtime.binding import bindings_of
+from django_statekit.rows.bound_machine import machines_of
 
 from .messages import Apps, message
 
@@ -21,7 +21,7 @@ def check_models(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
             for field in model._meta.local_fields:
                 if isinstance(field, StateField) and not field.is_copy:
                     found += _field(model, field)
-            if bindings_of(model):
+            if machines_of(model):
                 found += [*_clashes(model), *_managers(model)]
     return found
 
@@ -47,18 +47,18 @@ def _field(model: type[Model], field: StateField) -> Iterator[CheckMessage]:
 
 def _clashes(model: type[Model]) -> Iterator[CheckMessage]:
     names = [field.name for field in (*model._meta.fields, *model._meta.many_to_many)]
-    for binding in bindings_of(model):
-        field: Any = binding.field
-        for name, expected in ((binding.data_field.name, 1), (f"{binding.name}_machine", 0)):
-            if model is binding.model:
+    for bound in machines_of(model):
+        field: Any = bound.field
+        for name, expected in ((bound.data_field.name, 1), (f"{bound.name}_machine", 0)):
+            if model is bound.model:
                 clashes = name in field.hidden_names or names.count(name) > expected
             else:
-                clashes = getattr(model, name) is not getattr(binding.model, name)
+                clashes = getattr(model, name) is not getattr(bound.model, name)
             if clashes:
                 yield message(
                     "E004",
                     f'{model.__name__} has its own "{name}", a name that the StateField '
-                    f'"{binding.name}" needs.',
+                    f'"{bound.name}" needs.',
                     "Rename one of them. With db_column, a field keeps its column.",
                     model,
                 )

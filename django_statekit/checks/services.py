@@ -8,13 +8,13 @@ from django.core.checks import CheckMessage
 from django.db import connections, router
 
 from django_statekit.conf import options
-from django_statekit.runtime.binding import Binding
-from django_statekit.runtime.databases import candidate_databases
-from django_statekit.runtime.statements import begins_immediately
-from django_statekit.runtime.waking import has_broker
+from django_statekit.db.select_sql import begins_immediately
+from django_statekit.jobs.databases import candidate_databases
+from django_statekit.jobs.wakeups import has_broker
+from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.tables import Entry, Job
 
-from .messages import Apps, bindings_in, message
+from .messages import Apps, machines_in, message
 
 _AMQP = ("amqp", "amqps", "pyamqp")
 _VISIBILITY_TIMEOUTS = {"redis": 3600, "rediss": 3600, "sentinel": 3600, "sqs": 1800}
@@ -23,20 +23,20 @@ _READ_COMMITTED = 2  # psycopg's IsolationLevel; PostgreSQL treats the one below
 
 
 def check_celery(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
-    conf, bindings = current_app.conf, bindings_in(app_configs)
-    if conf.task_always_eager or not bindings:
+    conf, machines = current_app.conf, machines_in(app_configs)
+    if conf.task_always_eager or not machines:
         return []
     if not has_broker():
-        return list(_no_broker(bindings))
+        return list(_no_broker(machines))
     url = conf.broker_write_url
     scheme = conf.broker_transport or (url if isinstance(url, str) else url[0]).partition("://")[0]
     transport = scheme.partition("+")[0]
-    return [*_horizon(transport), *(_quorum_queues(bindings) if transport in _AMQP else ())]
+    return [*_horizon(transport), *(_quorum_queues(machines) if transport in _AMQP else ())]
 
 
-def _no_broker(bindings: list[Binding]) -> Iterator[CheckMessage]:
-    machines = (binding.machine for binding in bindings)
-    if any(m.chart.timers or m.chart.invocations or m.listeners for m in machines):
+def _no_broker(machines: list[BoundMachine]) -> Iterator[CheckMessage]:
+    charts = (bound.machine for bound in machines)
+    if any(m.chart.timers or m.chart.invocations or m.listeners for m in charts):
         yield message(
             "W003",
             "Celery has no broker, so no worker will run timers, invocations or outputs.",
@@ -61,13 +61,13 @@ def _horizon(transport: str) -> Iterator[CheckMessage]:
         )
 
 
-def _quorum_queues(bindings: list[Binding]) -> Iterator[CheckMessage]:
+def _quorum_queues(machines: list[BoundMachine]) -> Iterator[CheckMessage]:
     conf = current_app.conf
     # Made afresh: the app's own list is cached, and its configuration may not be complete yet.
     queues: Any = current_app.amqp.Queues(conf.task_queues)
     names = {options().QUEUE or conf.task_default_queue, *(queues if conf.task_routes else ())}
-    for binding in bindings:
-        calls = binding.machine.chart.invocations.values()
+    for bound in machines:
+        calls = bound.machine.chart.invocations.values()
         names.update(call.definition.queue for call in calls if call.definition.queue)
     for name in sorted(names) if options().HORIZON else ():
         if name not in queues:
@@ -86,16 +86,16 @@ def _quorum_queues(bindings: list[Binding]) -> Iterator[CheckMessage]:
 def check_databases(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
     found: list[CheckMessage] = []
     used, candidates = set(), candidate_databases()
-    for binding in bindings_in(app_configs):
-        homes = [db for db in candidates if router.allow_migrate_model(db, binding.model)]
+    for bound in machines_in(app_configs):
+        homes = [db for db in candidates if router.allow_migrate_model(db, bound.model)]
         used.update(homes)
         found += (
             message(
                 "E008",
-                f'A router allows {binding.model.__name__} on the database "{db}", but not the '
+                f'A router allows {bound.model.__name__} on the database "{db}", but not the '
                 "tables of django_statekit, which are written in the same transaction.",
                 f'Make allow_migrate("{db}", "django_statekit") true, and migrate that database.',
-                binding.field,
+                bound.field,
             )
             for db in homes
             if not all(router.allow_migrate_model(db, table) for table in (Entry, Job))

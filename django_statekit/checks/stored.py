@@ -9,29 +9,29 @@ from django.core.management.commands import migrate
 from django.db import connections
 from django.db.migrations.executor import MigrationExecutor
 
+from django_statekit.maintenance.renaming import has_table
+from django_statekit.maintenance.state_rename import Rename
+from django_statekit.maintenance.stranded import stranded_jobs, stranded_rows
 from django_statekit.operations import RenameMachine, RenameState
-from django_statekit.runtime.binding import Binding
-from django_statekit.runtime.upkeep.paths import Rename
-from django_statekit.runtime.upkeep.renaming import has_table
-from django_statekit.runtime.upkeep.stranded import stranded_jobs, stranded_rows
+from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.tables import Job
 
-from .messages import Apps, bindings_in, message
+from .messages import Apps, machines_in, message
 
 
 def check_stored(
     app_configs: Apps = None, databases: Sequence[str] | None = None, **kwargs: Any
 ) -> list[CheckMessage]:
-    return [found for db in databases or () for found in _check(db, bindings_in(app_configs))]
+    return [found for db in databases or () for found in _check(db, machines_in(app_configs))]
 
 
-def _check(db: str, bindings: list[Binding]) -> Iterator[CheckMessage]:
+def _check(db: str, machines: list[BoundMachine]) -> Iterator[CheckMessage]:
     code = "W008" if _is_migrating() else "E009"
-    for binding in bindings:
+    for bound in machines:
         # Migrations are slow to load, so only once there is something for them to mend.
-        if _has_column(db, binding) and any(stranded_rows(db, binding)):
-            for problem in stranded_rows(db, binding, _pending_renames(db, binding)):
-                yield message(code, *problem, binding.field)
+        if _has_column(db, bound) and any(stranded_rows(db, bound)):
+            for problem in stranded_rows(db, bound, _pending_renames(db, bound)):
+                yield message(code, *problem, bound.field)
     if (
         has_table(db, Job)
         and (problems := list(stranded_jobs(db)))
@@ -47,13 +47,13 @@ def _is_migrating() -> bool:
     return any(isinstance(command, migrate.Command) for command in commands)
 
 
-def _has_column(db: str, binding: Binding) -> bool:
-    if not has_table(db, binding.model):
+def _has_column(db: str, bound: BoundMachine) -> bool:
+    if not has_table(db, bound.model):
         return False
-    meta, connection = binding.model._meta, connections[db]
+    meta, connection = bound.model._meta, connections[db]
     with connection.cursor() as cursor:
         columns = connection.introspection.get_table_description(cursor, meta.db_table)
-    return binding.field.column in {column.name for column in columns}
+    return bound.field.column in {column.name for column in columns}
 
 
 def _pending(db: str) -> Iterator[tuple[str, object]]:
@@ -62,11 +62,11 @@ def _pending(db: str) -> Iterator[tuple[str, object]]:
         yield from ((migration.app_label, operation) for operation in migration.operations)
 
 
-def _pending_renames(db: str, binding: Binding) -> list[Rename]:
+def _pending_renames(db: str, bound: BoundMachine) -> list[Rename]:
     return [
         Rename(operation.old, operation.new)
         for app_label, operation in _pending(db)
         if isinstance(operation, RenameState)
-        and f"{app_label}.{operation.model_name.lower()}" == binding.model._meta.label_lower
-        and operation.field in (None, binding.name)
+        and f"{app_label}.{operation.model_name.lower()}" == bound.model._meta.label_lower
+        and operation.field in (None, bound.name)
     ]

@@ -16,11 +16,10 @@ from django.db import router
 from django.db.models import Model, QuerySet
 from django.http import QueryDict
 
-from django_statekit import audience
+from django_statekit import presentation
+from django_statekit.facade import machine_of, own_data
+from django_statekit.logs import log_error
 from django_statekit.models import Entry, Handle
-from django_statekit.runtime.binding import binding_of
-from django_statekit.runtime.logs import log_error
-from django_statekit.runtime.record import own_data
 
 from . import nudges
 
@@ -72,7 +71,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
 
     def may_view(self, user: Any, instance: Model) -> bool:
         """By default, whoever holds the model's view or change permission."""
-        return audience.may_view(user, type(instance), instance)
+        return presentation.may_view(user, type(instance), instance)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         try:
@@ -103,7 +102,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
         handle = self._handle(user)
         session: Any = self.scope.get("session", {})
         self._by_session = session.get(SESSION_KEY) == str(getattr(user, "pk", None))
-        return nudges.group_of(handle.binding.label, handle.binding.object_id(handle.instance))
+        return nudges.group_of(handle.bound.label, handle.bound.object_id(handle.instance))
 
     async def _stream(self, nudged: asyncio.Event) -> None:
         try:
@@ -129,7 +128,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
         after = QueryDict(self.scope.get("query_string")).get("after")
         if after is None:
             return None
-        if (version := audience.whole_number(after)) is None:
+        if (version := presentation.whole_number(after)) is None:
             raise Ended(4400, "invalid_request", '"after" must be a version, from 0 up.')
         return version
 
@@ -158,21 +157,21 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
             raise _not_permitted() from None
         if not self.may_view(user, row):
             raise _not_permitted()
-        return Handle(binding_of(rows.model, self.field), row)
+        return Handle(machine_of(rows.model, self.field), row)
 
     def _read(self, user: Any) -> tuple[list[Message], bool]:
         """What the client has yet to be told, and whether there is more."""
         handle = self._handle(user)
-        run = own_data(handle.binding, handle.instance).get("run", "")
+        run = own_data(handle.bound, handle.instance).get("run", "")
         if self._run not in ("", run) or (self._version or 0) > handle.version:
             detail = "The row was replaced or restored. Connect again without a version."
             raise Ended(4409, "version_conflict", detail)
         self._run = run
-        state = {"type": "state", **audience.show_state(handle)}
+        state = {"type": "state", **presentation.show_state(handle)}
         if self._version is None:
             self._version = handle.version
             return [state], False
-        page = audience.read_history(handle, self._version, PAGE_SIZE)
+        page = presentation.read_history(handle, self._version, PAGE_SIZE)
         messages = [self._transition(handle, entry) for entry in page.entries]
         if page.pruned:
             gap = {"type": "gap", "first": self._version + 1, "last": self._version + page.pruned}
@@ -182,9 +181,9 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
 
     def _transition(self, handle: Handle, entry: Entry) -> Message:
         outputs = [
-            {"name": name, "payload": audience.as_json(payload)}
+            {"name": name, "payload": presentation.as_json(payload)}
             for name, payload in entry.outputs or ()
-            if audience.is_among(name, self.outputs)
+            if presentation.is_among(name, self.outputs)
         ]
-        shown = audience.show_entry(handle.machine, entry, self.payloads)
+        shown = presentation.show_entry(handle.machine, entry, self.payloads)
         return {"type": "transition", **shown, "outputs": outputs}

@@ -18,8 +18,8 @@ from typing import Any
 
 from channels.layers import InMemoryChannelLayer, get_channel_layer
 
-from django_statekit.runtime.digest import digest
-from django_statekit.runtime.logs import log_error
+from django_statekit.columns import digest
+from django_statekit.logs import log_error
 from django_statekit.tables import Entry
 
 TIMEOUT = 2

@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
-from django_statekit.runtime.bulk import BulkResult
-from django_statekit.runtime.operator import JobRefused, discard_job, retry_job
+from django_statekit.jobs.manual_actions import JobRefused, discard_job, retry_job
+from django_statekit.rows.bulk import BulkResult
 from django_statekit.tables import Actor, Entry, Job
 
 from .fields import StateDataField, StateField

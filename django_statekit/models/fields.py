@@ -12,11 +12,12 @@ from django.db.models.expressions import Col, RawSQL
 from django.db.models.query_utils import DeferredAttribute
 from pydantic_core import from_json
 
-from django_statekit.charts.machine import Machine
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import known_path
-from django_statekit.runtime.binding import Binding, all_rows, write_database
-from django_statekit.runtime.record import fresh_data, subclass_label
+from django_statekit.db.querysets import all_rows, write_database
+from django_statekit.machine import Machine
+from django_statekit.rows.bound_machine import BoundMachine
+from django_statekit.rows.state_data import fresh_data, subclass_label
 
 from .handle import Handle
 from .lookups import Matches
@@ -64,7 +65,7 @@ class _Guarded(_Field):
 class StateDataField(_Guarded, models.JSONField):
     """Added by `StateField`. It holds the version, context and pending work."""
 
-    owner: Binding | None = None
+    owner: BoundMachine | None = None
 
     def from_db_value(self, value: Any, expression: Any, connection: BaseDatabaseWrapper) -> Any:
         if type(expression) is Col and value is not None:
@@ -131,7 +132,7 @@ class StateField(_Guarded, _CharField):
     """Holds the active states of `machine`. In migrations it has no machine."""
 
     descriptor_class = _StateAttribute
-    binding: Binding | None = None
+    bound: BoundMachine | None = None
 
     def __init__(self, machine: Machine | None = None, *args: Any, **kwargs: Any) -> None:
         if not (machine is None or isinstance(machine, Machine)):
@@ -157,7 +158,7 @@ class StateField(_Guarded, _CharField):
     ) -> None:
         display = getattr(cls, f"get_{name}_display", None) or partialmethod(_display, name)
         super().contribute_to_class(cls, name, *args, **kwargs)
-        self.binding = None
+        self.bound = None
         self.loaded_key = f"_{name}_loaded"
         if self.machine is None:
             return
@@ -169,8 +170,8 @@ class StateField(_Guarded, _CharField):
         data = StateDataField(null=True, blank=True, editable=False)
         data.creation_counter = self.creation_counter + 0.5  # type: ignore[assignment]
         cls.add_to_class(name + _SUFFIX, data)
-        binding = self.binding = data.owner = Binding(self.machine, self, data)
-        setattr(cls, f"{name}_machine", property(lambda instance: Handle(binding, instance)))
+        bound = self.bound = data.owner = BoundMachine(self.machine, self, data)
+        setattr(cls, f"{name}_machine", property(lambda instance: Handle(bound, instance)))
 
     def get_default(self) -> Any:
         if self.machine is None or self.has_default():
@@ -179,12 +180,12 @@ class StateField(_Guarded, _CharField):
 
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
         attributes = vars(model_instance)
-        if add or self.is_copy or (self.binding and self.binding.writing_key in attributes):
+        if add or self.is_copy or (self.bound and self.bound.writing_key in attributes):
             attributes.pop(self.loaded_key, None)
             value = plain(super().pre_save(model_instance, add))
-            if add and self.binding and isinstance(value, str):
+            if add and self.bound and isinstance(value, str):
                 for path in value.split("|"):
-                    known_path(self.binding.machine.chart, path)
+                    known_path(self.bound.machine.chart, path)
             return value
         self.refuse_assignment(model_instance, write_database(model_instance))
         return _KEEP

@@ -5,8 +5,8 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django_filters import CharFilter, filterset  # type: ignore[import-untyped]
 
-from django_statekit.charts.machine import Machine
 from django_statekit.charts.snapshot import known_path
+from django_statekit.machine import Machine
 
 from .fields import StateDataField, StateField
 

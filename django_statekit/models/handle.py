@@ -7,13 +7,16 @@ from asgiref.sync import sync_to_async
 from django.db.models import Model, QuerySet
 
 from django_statekit.charts.errors import EventRefused, Stranded
-from django_statekit.charts.machine import Machine
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import Snapshot, known_path
-from django_statekit.runtime import access, clock, operator, record
-from django_statekit.runtime.binding import Binding, write_database
-from django_statekit.runtime.row import row_in_step
-from django_statekit.runtime.sending import Command, send, under_lock
+from django_statekit.db import clock
+from django_statekit.db.querysets import write_database
+from django_statekit.machine import Machine
+from django_statekit.rows import access, state_data
+from django_statekit.rows.bound_machine import BoundMachine
+from django_statekit.rows.force import force
+from django_statekit.rows.locked_row import row_in_step
+from django_statekit.rows.send import SendRequest, send, under_lock
 from django_statekit.tables import Entry, Job
 
 T = TypeVar("T", Entry, Job)
@@ -23,13 +26,13 @@ class Handle:
     """`external=True` applies the rules of admin and REST, for a view of your own: private events
     are unknown, and an event that declares no permission needs the model's change permission."""
 
-    def __init__(self, binding: Binding, instance: Model) -> None:
-        self.binding = binding
+    def __init__(self, bound: BoundMachine, instance: Model) -> None:
+        self.bound = bound
         self.instance = instance
 
     @property
     def machine(self) -> Machine:
-        return self.binding.machine
+        return self.bound.machine
 
     def send(
         self,
@@ -47,8 +50,10 @@ class Handle:
         Returns the history entry. Inside one of this row's own steps, the event is queued instead
         and None is returned.
         """
-        command = Command(self.binding, event, payload, actor, key, reason, version, external)
-        return send(self.instance, command)
+        send_request = SendRequest(
+            self.bound, event, payload, actor, key, reason, version, external
+        )
+        return send(self.instance, send_request)
 
     async def asend(self, event: str, payload: Any = None, **options: Any) -> Entry | None:
         return await sync_to_async(self.send)(event, payload, **options)
@@ -57,12 +62,12 @@ class Handle:
         """Put the row in a state with no guard or action, and say so in its history."""
         if not reason:
             raise ValueError("force() needs a reason, which goes in the row's history.")
-        binding, db = self.binding, write_database(self.instance)
-        work = partial(operator.force, binding=binding, state=state, actor=actor, reason=reason)
-        if row := row_in_step(db, binding, self.instance):
+        bound, db = self.bound, write_database(self.instance)
+        work = partial(force, bound=bound, state=state, actor=actor, reason=reason)
+        if row := row_in_step(db, bound, self.instance):
             row.queue(work)
             return None
-        return under_lock(db, binding, self.instance, work)
+        return under_lock(db, bound, self.instance, work)
 
     send.alters_data = asend.alters_data = force.alters_data = True  # type: ignore[attr-defined]
 
@@ -112,7 +117,7 @@ class Handle:
 
     @property
     def value(self) -> str:
-        return str(plain(getattr(self.instance, self.binding.field.attname)) or "")
+        return str(plain(getattr(self.instance, self.bound.field.attname)) or "")
 
     def matches(self, path: str) -> bool:
         configuration = self.machine.configurations.parse(self.value)
@@ -122,12 +127,12 @@ class Handle:
     @property
     def snapshot(self) -> Snapshot:
         """Raises `Stranded` if the row's state has left the chart."""
-        return record.read(self.binding, self.instance).snapshot
+        return state_data.read(self.bound, self.instance).snapshot
 
     @property
     def version(self) -> int:
         """0 for a row that has not started."""
-        return int(record.own_data(self.binding, self.instance).get("version", 0))
+        return int(state_data.own_data(self.bound, self.instance).get("version", 0))
 
     def history(self) -> QuerySet[Entry]:
         """Oldest first."""
@@ -139,7 +144,7 @@ class Handle:
 
     def _own(self, table: type[T]) -> QuerySet[T]:
         rows = table.objects.using(write_database(self.instance))
-        if self.binding.key_of(self.instance) is None:
+        if self.bound.key_of(self.instance) is None:
             return rows.none()
-        run = record.own_data(self.binding, self.instance).get("run", "")
-        return rows.filter(object_id=self.binding.object_id(self.instance), run=run)
+        run = state_data.own_data(self.bound, self.instance).get("run", "")
+        return rows.filter(object_id=self.bound.object_id(self.instance), run=run)

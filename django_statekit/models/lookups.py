@@ -10,9 +10,9 @@ from django.db.models.expressions import Col
 from django.db.models.functions import Concat
 from django.db.models.lookups import Contains, In, IsNull, StartsWith
 
-from django_statekit.charts.machine import Machine
 from django_statekit.charts.nodes import Node
 from django_statekit.charts.snapshot import known_path
+from django_statekit.machine import Machine
 
 _MOST_VALUES = 2000
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from django.db import models, transaction
 
-from django_statekit.runtime.binding import binding_of, bindings_of, write_database
-from django_statekit.runtime.commit import complete
-from django_statekit.runtime.following import follow_save
-from django_statekit.runtime.row import row_in_step
-from django_statekit.runtime.sending import under_lock
+from django_statekit.db.querysets import write_database
+from django_statekit.rows.bound_machine import machine_of, machines_of
+from django_statekit.rows.deadline_fields import follow_save
+from django_statekit.rows.locked_row import row_in_step
+from django_statekit.rows.send import under_lock
+from django_statekit.rows.write_step import fit_to_chart
 from django_statekit.tables import Entry
 
 from .handle import Handle
@@ -42,30 +43,34 @@ class StateMachineMixin(models.Model):
         if raw:
             save()
             return
-        bindings, attributes = bindings_of(type(self)), vars(self)
+        machines, attributes = machines_of(type(self)), vars(self)
         written = None if update_fields is None else set(update_fields)
-        for binding in bindings if self.pk is not None and force_insert is not True else ():
-            if binding.writing_key not in attributes and (not written or binding.name in written):
+        for bound in machines if self.pk is not None and force_insert is not True else ():
+            if bound.writing_key not in attributes and (not written or bound.name in written):
                 # Before Django's save begins, which an error would leave unusable.
-                binding.field.refuse_assignment(self, db)  # type: ignore[attr-defined]
-        followers = [b for b in bindings if b.followed and (not written or b.followed & written)]
+                bound.field.refuse_assignment(self, db)  # type: ignore[attr-defined]
+        followers = [
+            b
+            for b in machines
+            if b.deadline_fields and (not written or b.deadline_fields & written)
+        ]
         may_insert = bool(force_insert) or (not written and _may_be_new(self, db))
         before = (attributes.copy(), self._state.adding, self._state.db) if may_insert else None
         try:
             with transaction.atomic(using=db) if may_insert or followers else nullcontext():
                 save()
-                for binding in bindings:
+                for bound in machines:
                     data, row = (
-                        attributes.get(binding.data_field.attname),
-                        row_in_step(db, binding, self),
+                        attributes.get(bound.data_field.attname),
+                        row_in_step(db, bound, self),
                     )
-                    if row and row.instance is self and binding.writing_key not in attributes:
+                    if row and row.instance is self and bound.writing_key not in attributes:
                         row.note_save(written)
                     # An entry action may save the row that it is starting.
                     if data and data.get("version") == 0 and not row:
-                        under_lock(db, binding, self, partial(complete, binding=binding))
-                    elif binding in followers:
-                        follow_save(db, binding, self)
+                        under_lock(db, bound, self, partial(fit_to_chart, bound=bound))
+                    elif bound in followers:
+                        follow_save(db, bound, self)
                 before = None
         except BaseException:
             if before:
@@ -83,15 +88,15 @@ class StateMachineMixin(models.Model):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        bindings = bindings_of(type(self))
+        machines = machines_of(type(self))
         if fields is not None:
             # The two columns only make sense together.
             fields = list(fields)
-            bindings = [b for b in bindings if b.name in fields or b.data_field.name in fields]
-            fields += [field.name for b in bindings for field in (b.field, b.data_field)]
+            machines = [b for b in machines if b.name in fields or b.data_field.name in fields]
+            fields += [field.name for b in machines for field in (b.field, b.data_field)]
         super().refresh_from_db(using, fields, *args, **kwargs)
-        for binding in bindings:
-            vars(self).pop(binding.loaded_key, None)
+        for bound in machines:
+            vars(self).pop(bound.loaded_key, None)
 
     def send(self, event: str, payload: Any = None, **options: Any) -> Entry | None:
         return _first(self).send(event, payload, **options)
@@ -106,7 +111,7 @@ class StateMachineMixin(models.Model):
 
 
 def _first(instance: models.Model) -> Handle:
-    return Handle(binding_of(type(instance)), instance)
+    return Handle(machine_of(type(instance)), instance)
 
 
 def _may_be_new(instance: models.Model, db: str) -> bool:
@@ -115,5 +120,5 @@ def _may_be_new(instance: models.Model, db: str) -> bool:
         return True
     return any(
         (vars(instance).get(b.data_field.attname) or {}).get("row") != b.object_id(instance)
-        for b in bindings_of(type(instance))
+        for b in machines_of(type(instance))
     )

@@ -9,13 +9,14 @@ from django.db import connections, models, transaction
 from django.db.models.fields.json import KeyTransform
 
 from django_statekit.charts.snapshot import known_path
+from django_statekit.db import clock, select_sql
+from django_statekit.db.querysets import all_rows
 from django_statekit.retry import as_timedelta
-from django_statekit.runtime import clock, statements
-from django_statekit.runtime.binding import Binding, all_rows, binding_of, bindings_of
-from django_statekit.runtime.bulk import BulkResult, complete_all, send_to_all
-from django_statekit.runtime.following import follow_update
-from django_statekit.runtime.record import entered_key
-from django_statekit.runtime.sending import Command
+from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
+from django_statekit.rows.bulk import BulkResult, fit_all, send_to_all
+from django_statekit.rows.deadline_fields import follow_update
+from django_statekit.rows.send import SendRequest
+from django_statekit.rows.state_data import entered_key
 
 M = TypeVar("M", bound=models.Model)
 
@@ -33,9 +34,9 @@ class StateQuerySet(models.QuerySet[M]):
         external: bool = False,
     ) -> BulkResult:
         """Send an event to every row. `progress` is given the totals so far after each chunk."""
-        binding = binding_of(self.model, field)
-        command = Command(binding, event, payload, actor, reason=reason, external=external)
-        return send_to_all(self, command, progress)
+        bound = machine_of(self.model, field)
+        send_request = SendRequest(bound, event, payload, actor, reason=reason, external=external)
+        return send_to_all(self, send_request, progress)
 
     async def asend(self, event: str, payload: Any = None, **options: Any) -> BulkResult:
         return await sync_to_async(self.send)(event, payload, **options)
@@ -47,19 +48,19 @@ class StateQuerySet(models.QuerySet[M]):
         self, path: str, *, longer_than: timedelta | float | None = None, field: str | None = None
     ) -> Self:
         """Rows in a state, and optionally only those that entered it more than some time ago."""
-        binding = binding_of(self.model, field)
-        path = known_path(binding.machine.chart, path)
-        rows = self.filter(**{f"{binding.name}__matches": path})
+        bound = machine_of(self.model, field)
+        path = known_path(bound.machine.chart, path)
+        rows = self.filter(**{f"{bound.name}__matches": path})
         if longer_than is None:
             return rows
         cutoff = (clock.estimate(self.db) - as_timedelta(longer_than)).timestamp()
-        return rows.alias(statekit_entered=entered_at(binding, path)).filter(
+        return rows.alias(statekit_entered=entered_at(bound, path)).filter(
             statekit_entered__lt=cutoff
         )
 
     def update(self, **kwargs: Any) -> int:
         """Also moves the timers that follow an updated field, in the same transaction."""
-        followers = [b for b in bindings_of(self.model) if not b.followed.isdisjoint(kwargs)]
+        followers = [b for b in machines_of(self.model) if not b.deadline_fields.isdisjoint(kwargs)]
         if not followers or self.query.is_sliced or self.query.combinator:
             return super().update(**kwargs)
         self._for_write = True
@@ -68,12 +69,12 @@ class StateQuerySet(models.QuerySet[M]):
         with transaction.atomic(using=self.db):
             if connections[self.db].vendor == "sqlite":
                 # It waits for its write lock only in a transaction that has not read yet.
-                statements.select(self.db, self.model, self.model._meta.pk, [None], "wait")
+                select_sql.select(self.db, self.model, self.model._meta.pk, [None], "wait")
             # The update may take rows out of the filter, and others may join it meanwhile.
-            before = {binding: set(found.all()) for binding, found in keys.items()}
+            before = {bound: set(found.all()) for bound, found in keys.items()}
             count = super().update(**kwargs)
-            for binding, found in keys.items():
-                follow_update(self.db, binding, self.model, sorted(before[binding].union(found)))
+            for bound, found in keys.items():
+                follow_update(self.db, bound, self.model, sorted(before[bound].union(found)))
         return count
 
     def bulk_create(
@@ -101,13 +102,13 @@ class StateQuerySet(models.QuerySet[M]):
                 update_fields,
                 unique_fields,
             )
-            for binding in bindings_of(self.model):
-                by_key = {binding.key_of(i): i for i in filter(_has_key, instances)}
+            for bound in machines_of(self.model):
+                by_key = {bound.key_of(i): i for i in filter(_has_key, instances)}
                 keys = list(by_key)
                 if newer is not None and len(keys) < len(instances):
-                    unstarted = newer.filter(**{f"{binding.data_field.name}__version": 0})
+                    unstarted = newer.filter(**{f"{bound.data_field.name}__version": 0})
                     keys += unstarted.values_list("pk", flat=True)
-                for key, row in complete_all(self.db, binding, self.model, keys):
+                for key, row in fit_all(self.db, bound, self.model, keys):
                     if isinstance(row, Exception):
                         raise row
                     if key in by_key:
@@ -122,10 +123,10 @@ class StateQuerySet(models.QuerySet[M]):
         return super().bulk_update(objs, fields, *args, **kwargs)
 
     def _refuse_state_fields(self, method: str, names: Collection[str]) -> None:
-        for binding in bindings_of(self.model):
-            if binding.name in names or binding.data_field.name in names:
+        for bound in machines_of(self.model):
+            if bound.name in names or bound.data_field.name in names:
                 raise ValueError(
-                    f'{method}() cannot write "{binding.name}": only events move a stored row. '
+                    f'{method}() cannot write "{bound.name}": only events move a stored row. '
                     "Leave it out, and use send() on a queryset."
                 )
 
@@ -157,6 +158,6 @@ class _EnteredAt(KeyTransform):
         return f"(SELECT value FROM json_each({sql}) WHERE key = %s)", (*params, self.key_name)
 
 
-def entered_at(binding: Binding, path: str) -> KeyTransform:
+def entered_at(bound: BoundMachine, path: str) -> KeyTransform:
     """When each row entered an active state, in seconds since the epoch."""
-    return _EnteredAt(entered_key(path), KeyTransform("entered", binding.data_field.name))
+    return _EnteredAt(entered_key(path), KeyTransform("entered", bound.data_field.name))

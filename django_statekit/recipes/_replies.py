@@ -5,9 +5,10 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from django_statekit import Call, Invoke, Refuse, Step
-from django_statekit.charts.definition import Transitions
+from django_statekit.charts.definition import Invoke, Transitions
 from django_statekit.charts.names import function_name
+from django_statekit.charts.step import Refuse, Step
+from django_statekit.middleware import Call
 from django_statekit.retry import Retry
 
 from ._options import duration, function

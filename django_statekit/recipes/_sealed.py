@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SecretStr
 
-from django_statekit.charts.shapes import ANY_PAYLOAD
+from django_statekit.charts.codecs import ANY_PAYLOAD
 
 
 def seal(value: Any) -> Any:

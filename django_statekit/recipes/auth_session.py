@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, SecretStr, model_validator
 
-from django_statekit import Event, Machine, Refuse, State, Step, To
+from django_statekit.charts.definition import Event, State, To
+from django_statekit.charts.step import Refuse, Step
+from django_statekit.machine import Machine
 
 from ._options import duration
 from ._replies import answers_latest, is_current, next_request

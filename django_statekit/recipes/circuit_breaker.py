@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from django_statekit import Machine, State, Step, To
+from django_statekit.charts.definition import State, To
+from django_statekit.charts.step import Step
+from django_statekit.machine import Machine
 
 from ._options import count, duration
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from django_statekit import Machine, State, Step, To
+from django_statekit.charts.definition import State, To
+from django_statekit.charts.step import Step
+from django_statekit.machine import Machine
 
 from ._options import duration
 from ._replies import is_current, next_request

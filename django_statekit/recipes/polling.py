@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from django_statekit import Call, Final, Machine, State, Step, To
-from django_statekit.charts.definition import DEFAULT_TIMEOUT
+from django_statekit.charts.definition import DEFAULT_TIMEOUT, Final, State, To
+from django_statekit.charts.step import Step
+from django_statekit.machine import Machine
+from django_statekit.middleware import Call
 from django_statekit.retry import Exponential
 
 from ._options import BadOption, count, duration, function

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from fractions import Fraction
 
-from django_statekit import Machine, Refuse, State, Step, To
+from django_statekit.charts.definition import State, To
+from django_statekit.charts.step import Refuse, Step
+from django_statekit.machine import Machine
 from django_statekit.retry.durations import LONGEST_DELAY
 
 from ._options import BadOption, count, duration

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from django_statekit import Call, Machine, State, Step, To
-from django_statekit.charts.definition import DEFAULT_TIMEOUT
+from django_statekit.charts.definition import DEFAULT_TIMEOUT, State, To
+from django_statekit.charts.step import Step
+from django_statekit.machine import Machine
+from django_statekit.middleware import Call
 from django_statekit.retry import Retry
 
 from ._replies import ONCE, invocation, is_current, keep_params, next_request

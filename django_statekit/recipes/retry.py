@@ -6,9 +6,10 @@ from datetime import timedelta
 from typing import Any
 from uuid import uuid4
 
-from django_statekit import Call, Final, Machine, State, Step, To
-from django_statekit.charts.definition import DEFAULT_RETRY, DEFAULT_TIMEOUT
-from django_statekit.middleware import Proceed
+from django_statekit.charts.definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, Final, State, To
+from django_statekit.charts.step import Step
+from django_statekit.machine import Machine
+from django_statekit.middleware import Call, Proceed
 from django_statekit.retry import Backoff, Constant, Permanent, as_timedelta
 from django_statekit.retry.durations import LONGEST_DELAY
 

@@ -6,10 +6,19 @@ from datetime import timedelta
 from typing import Any
 from uuid import uuid4
 
-from django_statekit import Call, Final, Invoke, Machine, State, Step, To
-from django_statekit.charts.definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, BaseState
+from django_statekit.charts.definition import (
+    DEFAULT_RETRY,
+    DEFAULT_TIMEOUT,
+    BaseState,
+    Final,
+    Invoke,
+    State,
+    To,
+)
 from django_statekit.charts.names import plain
-from django_statekit.middleware import Middleware, Proceed
+from django_statekit.charts.step import Step
+from django_statekit.machine import Machine
+from django_statekit.middleware import Call, Middleware, Proceed
 from django_statekit.retry import Retry
 
 from ._options import BadOption, duration, function

@@ -7,16 +7,17 @@ from typing import Any, get_origin
 
 from pydantic import PydanticUserError, ValidationError
 
-from django_statekit import Event, Final, History, Machine, Refuse, State, Step, To
-from django_statekit.charts.definition import Transitions
-from django_statekit.charts.names import plain
-from django_statekit.charts.shapes import (
+from django_statekit.charts.codecs import (
     ANY_PAYLOAD,
-    TypedShape,
+    TypedCodec,
     describe,
     errors_by_field,
-    payload_shape,
+    payload_codec,
 )
+from django_statekit.charts.definition import Event, Final, History, State, To, Transitions
+from django_statekit.charts.names import plain
+from django_statekit.charts.step import Refuse, Step
+from django_statekit.machine import Machine
 
 from ._options import BadOption
 from ._sealed import Sealed, unseal
@@ -40,11 +41,11 @@ class _Page:
             advice = "Give each step a type, a function of its data, or None."
             raise BadOption("wizard", "steps", {name: rule}, advice)
         self.name = name
-        self.shape = payload_shape(machine, name, rule if is_type else None)
+        self.shape = payload_codec(machine, name, rule if is_type else None)
         self.validator: Callable[[Any], object] | None = None if is_type else rule
 
     def has_secrets(self) -> bool:
-        if not isinstance(self.shape, TypedShape):
+        if not isinstance(self.shape, TypedCodec):
             return False
         try:
             return '"format": "password"' in json.dumps(self.shape.adapter.json_schema())

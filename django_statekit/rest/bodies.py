@@ -5,12 +5,12 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from django_statekit.audience import HistoryEntry, Position, as_json, payload_schema, show_state
 from django_statekit.charts.errors import Stranded
-from django_statekit.charts.machine import Machine
 from django_statekit.charts.nodes import Kind, owner_of
+from django_statekit.facade import public_events
+from django_statekit.machine import Machine
 from django_statekit.models import Handle
-from django_statekit.runtime.access import public_events
+from django_statekit.presentation import HistoryEntry, Position, as_json, payload_schema, show_state
 
 Trigger = Literal["event", "timer", "result", "error", "done", "always"]
 
@@ -41,7 +41,7 @@ class HistoryPage(TypedDict):
     pruned: int
 
 
-class Problem(TypedDict):
+class ErrorBody(TypedDict):
     code: str
     detail: str
     errors: NotRequired[dict[str, list[str]]]
@@ -49,7 +49,7 @@ class Problem(TypedDict):
 
 class BulkOutcome(TypedDict):
     applied: int
-    refused: dict[str, Problem]
+    refused: dict[str, ErrorBody]
     failed: list[str]
 
 
@@ -74,7 +74,7 @@ class ChartTransition(TypedDict):
     guarded: bool
 
 
-class Chart(TypedDict):
+class ChartBody(TypedDict):
     name: str
     initial: str
     states: list[ChartState]
@@ -100,7 +100,7 @@ def row_state(handle: Handle, user: Any) -> RowState:
     return {**summary(handle, user), "done": snapshot.done, "deadlines": deadlines}
 
 
-def chart(machine: Machine) -> Chart:
+def chart(machine: Machine) -> ChartBody:
     """Built from what may be shown, since an export holds the context and private events."""
     return {
         "name": machine.name,

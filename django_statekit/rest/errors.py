@@ -8,7 +8,7 @@ from rest_framework.response import Response
 
 from django_statekit.charts.errors import Code, EventRefused, Stranded, Unstorable
 
-from .bodies import Problem
+from .bodies import ErrorBody
 
 STATUSES: dict[Code, int] = {
     "invalid_payload": 400,
@@ -49,7 +49,7 @@ def code_of(error: Exception) -> str:
     return next(known, getattr(error, "default_code", "error"))
 
 
-def problem(refusal: EventRefused) -> Problem:
+def problem(refusal: EventRefused) -> ErrorBody:
     if isinstance(refusal, Stranded):
         # Its own message is for developers, and may quote the context.
         detail = "This row does not fit the current chart. An administrator must repair it."

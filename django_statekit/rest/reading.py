@@ -12,13 +12,12 @@ from rest_framework.exceptions import ParseError, UnsupportedMediaType
 from rest_framework.parsers import BaseParser
 from rest_framework.request import Request
 
-from django_statekit.audience import whole_number
 from django_statekit.charts import limits
+from django_statekit.charts.codecs import describe, errors_by_field
 from django_statekit.charts.errors import EventRefused
-from django_statekit.charts.shapes import describe, errors_by_field
 from django_statekit.charts.snapshot import known_path
-from django_statekit.runtime.binding import Binding
-from django_statekit.runtime.sending import REASON_LENGTH
+from django_statekit.facade import REASON_LENGTH, BoundMachine
+from django_statekit.presentation import whole_number
 
 from .errors import BadRequest, LengthRequired
 
@@ -126,17 +125,17 @@ def number(request: Request, name: str, default: int, least: int) -> int:
 
 
 def filter_by_state(
-    rows: QuerySet[Any], bindings: Mapping[str, Binding], query: QueryDict
+    rows: QuerySet[Any], machines: Mapping[str, BoundMachine], query: QueryDict
 ) -> QuerySet[Any]:
     """A repeated parameter means any of its values, and "a|b" means both regions' states."""
-    for name, binding in bindings.items():
+    for name, bound in machines.items():
         values = [value.split("|") for value in query.getlist(name) if value]
         if sum(map(len, values)) > STATES_IN_FILTER:
             raise BadRequest(f'"{name}" lists more than the limit of {STATES_IN_FILTER} states.')
         wanted = Q()
         for paths in values:
             try:
-                known = [known_path(binding.machine.chart, path) for path in paths]
+                known = [known_path(bound.machine.chart, path) for path in paths]
             except ValueError as unknown:
                 raise BadRequest(str(unknown)) from None
             wanted |= Q(*((f"{name}__matches", path) for path in known))

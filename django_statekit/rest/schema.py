@@ -13,11 +13,9 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter
 from pydantic import TypeAdapter
 
-from django_statekit.audience import payload_schema
 from django_statekit.charts.errors import EventRefused
-from django_statekit.runtime.access import public_events
-from django_statekit.runtime.binding import Binding
-from django_statekit.runtime.sending import REASON_LENGTH
+from django_statekit.facade import REASON_LENGTH, BoundMachine, public_events
+from django_statekit.presentation import payload_schema
 
 from . import bodies, reading
 from .dialect import Json, to_openapi
@@ -38,7 +36,7 @@ _PROBLEMS = {
 _ANSWERS: dict[str, tuple[Any, tuple[int, ...]]] = {
     "machine_state": (bodies.RowState, (404,)),
     "machine_history": (bodies.HistoryPage, (404,)),
-    "machine_chart": (bodies.Chart, ()),
+    "machine_chart": (bodies.ChartBody, ()),
     "machine_send": (bodies.Sent, (404, 409, 412, 415, 422)),
     "machine_send_many": (bodies.BulkOutcome, (415,)),
 }
@@ -86,22 +84,22 @@ class _Operations(AutoSchema):
 
     view: Any
 
-    def _bindings(self) -> dict[str, Binding]:
+    def _machines(self) -> dict[str, BoundMachine]:
         if (model := get_view_model(self.view)) is None:  # type: ignore[no-untyped-call]
             return {}
         self.view.machine_model = model
-        return dict(self.view.machine_bindings())
+        return dict(self.view.bound_machines())
 
     def get_override_parameters(self) -> Any:
-        action, bindings = self.view.action, self._bindings()
+        action, machines = self.view.action, self._machines()
         added = list(_PARAMETERS.get(action, ()))
         if action in SENDING:
             added.append(OpenApiParameter("event", location="path", exclude=True))
-        if action in ACTIONS and len(bindings) > 1:
-            added.append(_parameter("field", "query", "Which machine.", enum=list(bindings)))
+        if action in ACTIONS and len(machines) > 1:
+            added.append(_parameter("field", "query", "Which machine.", enum=list(machines)))
         if action == "list":
-            for name, binding in bindings.items():
-                nodes = binding.machine.chart.nodes.values()
+            for name, bound in machines.items():
+                nodes = bound.machine.chart.nodes.values()
                 paths = [node.path for node in nodes if node.parent and node.kind != "history"]
                 items = {"type": "string", "enum": paths}
                 about = "Only rows in one of these states, or in a state inside it."
@@ -135,7 +133,7 @@ class _Operations(AutoSchema):
         answer, statuses = _ANSWERS[self.view.action]
         responses = operation["responses"]
         responses["200"] = {"description": "Done.", **described(answer)}
-        problem = described(bodies.Problem)
+        problem = described(bodies.ErrorBody)
         for status in (400, 401, 403, *statuses):
             responses[str(status)] = {"description": _PROBLEMS[status], **problem}
         if answer in (bodies.RowState, bodies.Sent):
@@ -151,46 +149,46 @@ class _Operations(AutoSchema):
         return operation
 
     def _by_event(self, generic: Json, components: Json) -> dict[str, Json]:
-        owners: dict[str, list[Binding]] = {}
-        for binding in self._bindings().values():
-            for event in public_events(binding.machine):
-                owners.setdefault(event, []).append(binding)
+        owners: dict[str, list[BoundMachine]] = {}
+        for bound in self._machines().values():
+            for event in public_events(bound.machine):
+                owners.setdefault(event, []).append(bound)
         is_bulk = self.view.action == "machine_send_many"
         stem = generic["operationId"].removesuffix("_create") + ("_bulk" if is_bulk else "")
         operations: dict[str, Json] = {}
         words: set[str] = set()
-        for event, bindings in owners.items():
+        for event, machines in owners.items():
             word = re.sub(r"\W", "_", event)
             while word.lower() in words:
                 word += "_"
             words.add(word.lower())
             choices = [
                 to_openapi(
-                    payload_schema(binding.machine, event),
-                    _camel(binding.label) + _camel(event) + str(word.count("_") or ""),
+                    payload_schema(bound.machine, event),
+                    _camel(bound.label) + _camel(event) + str(word.count("_") or ""),
                     components,
                 )
-                for binding in bindings
+                for bound in machines
             ]
             body: Json = choices[0] if len(choices) == 1 else {"anyOf": choices}
-            required = not any(_takes_nothing(binding, event) for binding in bindings)
+            required = not any(_takes_nothing(bound, event) for bound in machines)
             if is_bulk:
                 payload, body = body, to_openapi(reading.BulkRequest.model_json_schema(), "", {})
                 body["properties"]["payload"] = payload
                 body["required"] += ["payload"] * required
             operation = operations[event] = deepcopy(generic)
             operation["operationId"] = f"{stem}_{word}"
-            operation["summary"] = str(bindings[0].machine.events[event].label)
+            operation["summary"] = str(machines[0].machine.events[event].label)
             operation["requestBody"] = {"required": required or is_bulk, **_content(body)}
             for parameter in operation["parameters"]:
                 if parameter["name"] == "field":
-                    parameter["schema"]["enum"] = [binding.name for binding in bindings]
+                    parameter["schema"]["enum"] = [bound.name for bound in machines]
         return operations
 
 
-def _takes_nothing(binding: Binding, event: str) -> bool:
+def _takes_nothing(bound: BoundMachine, event: str) -> bool:
     try:
-        binding.machine.parse(event, None)
+        bound.machine.parse(event, None)
     except EventRefused:
         return False
     return True

@@ -5,8 +5,8 @@ from typing import Any
 from django.db.models import Model
 from rest_framework.fields import ReadOnlyField
 
+from django_statekit.facade import machine_of
 from django_statekit.models import Handle
-from django_statekit.runtime.binding import binding_of
 
 from . import bodies
 
@@ -19,5 +19,5 @@ class MachineField(ReadOnlyField):
         super().__init__(**{"source": "*", **kwargs})
 
     def to_representation(self, value: Model) -> bodies.Summary:
-        handle = Handle(binding_of(value._meta.model, self.state_field), value)
+        handle = Handle(machine_of(value._meta.model, self.state_field), value)
         return bodies.summary(handle, getattr(self.context.get("request"), "user", None))

@@ -16,22 +16,22 @@ from rest_framework.response import Response
 from rest_framework.serializers import Serializer
 from rest_framework.utils.urls import replace_query_param
 
-from django_statekit import audience
+from django_statekit import presentation
 from django_statekit.charts.definition import Event
 from django_statekit.charts.errors import EventRefused
-from django_statekit.models import Handle
-from django_statekit.runtime import access
-from django_statekit.runtime.binding import (
-    Binding,
+from django_statekit.columns import digest
+from django_statekit.facade import (
+    BoundMachine,
+    SendRequest,
+    access,
     all_rows,
-    binding_of,
-    bindings_of,
+    machine_of,
+    machines_of,
+    send_to_all,
     write_database,
 )
-from django_statekit.runtime.bulk import send_to_all
-from django_statekit.runtime.digest import digest
-from django_statekit.runtime.logs import log_error
-from django_statekit.runtime.sending import Command
+from django_statekit.logs import log_error
+from django_statekit.models import Handle
 
 from . import bodies, errors, reading
 from .permissions import for_event
@@ -60,7 +60,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     @action(detail=True, url_path="state", url_name="state")
     def machine_state(self, request: Request, **kwargs: Any) -> Response:
         """The row's state, the events open to you and its pending deadlines."""
-        state = bodies.row_state(Handle(self._binding(), self._row()), request.user)
+        state = bodies.row_state(Handle(self._machine(), self._row()), request.user)
         headers = _state_headers(state)
         if headers["ETag"] in request.headers.get("If-None-Match", ""):
             return Response(status=304, headers=headers)
@@ -69,15 +69,15 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     @action(detail=True, url_path="history", url_name="history")
     def machine_history(self, request: Request, **kwargs: Any) -> Response:
         """The row's steps, oldest first."""
-        handle = Handle(self._binding(), self._row())
-        if not audience.may_view(request.user, type(handle.instance), handle.instance):
+        handle = Handle(self._machine(), self._row())
+        if not presentation.may_view(request.user, type(handle.instance), handle.instance):
             raise exceptions.PermissionDenied("You do not have permission to read this history.")
         limit = min(reading.number(request, "limit", PAGE_SIZE, 1), LARGEST_PAGE)
-        page = audience.read_history(handle, reading.number(request, "after", 0, 0), limit)
+        page = presentation.read_history(handle, reading.number(request, "after", 0, 0), limit)
         following = replace_query_param(request.build_absolute_uri(), "after", page.last)
         body: bodies.HistoryPage = {
             "results": [
-                audience.show_entry(handle.machine, entry, self.history_payloads)
+                presentation.show_entry(handle.machine, entry, self.history_payloads)
                 for entry in page.entries
             ],
             "next": following if page.last < handle.version else None,
@@ -88,14 +88,14 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     @action(detail=False, url_path="chart", url_name="chart")
     def machine_chart(self, request: Request, **kwargs: Any) -> Response:
         """The states, the public events and the transitions between them."""
-        return Response(bodies.chart(self._binding().machine))
+        return Response(bodies.chart(self._machine().machine))
 
     @action(["post"], detail=True, url_path=_EVENT_PATH, url_name="event")
     def machine_send(self, request: Request, event: str, **kwargs: Any) -> Response:
         """Send the event, with the body as its payload."""
-        handle = Handle(self._binding(), self._row())
+        handle = Handle(self._machine(), self._row())
         row = handle.instance
-        self._require_permission(handle.binding, event, row)
+        self._require_permission(handle.bound, event, row)
         payload = reading.payload(request)
         try:
             entry = handle.send(
@@ -114,42 +114,42 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         except errors.DOES_NOT_FIT as error:
             if payload is None:
                 raise  # The caller gave no value, so the fault is the project's.
-            log_error(f'"{event}" on {handle.binding.label} could not be stored', error)
+            log_error(f'"{event}" on {handle.bound.label} could not be stored', error)
             message = f'"{event}" was not applied: its values do not fit where they are stored.'
             raise EventRefused(message, "invalid_payload") from None
         assert entry
         state = bodies.row_state(handle, request.user)
-        shown = audience.show_entry(handle.machine, entry, self.history_payloads)
+        shown = presentation.show_entry(handle.machine, entry, self.history_payloads)
         body: bodies.Sent = {**state, "entry": shown, "replayed": entry.replayed}
         return Response(body, headers=_state_headers(state))
 
     @action(["post"], detail=False, url_path=_EVENT_PATH, url_name="bulk-event")
     def machine_send_many(self, request: Request, event: str, **kwargs: Any) -> Response:
         """Send the event to each of the listed rows. One row's refusal does not stop the rest."""
-        binding = self._binding()
-        access.known_event(binding.machine, event, external=True)
+        bound = self._machine()
+        access.known_event(bound.machine, event, external=True)
         if "If-Match" in request.headers:
             raise errors.BadRequest("If-Match names one row's version. Send to that row instead.")
         asked, key = reading.bulk_request(request), reading.idempotency_key(request)
-        rows, refused = self._rows_open_to(binding, event, asked.ids)
+        rows, refused = self._rows_open_to(bound, event, asked.ids)
         if not rows and any(each["code"] == "not_permitted" for each in refused.values()):
             message = f'You do not have permission to send "{event}" to any of these rows.'
             raise EventRefused(message, "not_permitted")
-        binding.machine.parse(event, asked.payload)
+        bound.machine.parse(event, asked.payload)
         outcome: bodies.BulkOutcome = {"applied": 0, "refused": refused, "failed": []}
         if rows:
-            ids = {binding.key_of(row): given for given, row in rows.items()}
+            ids = {bound.key_of(row): given for given, row in rows.items()}
             db = write_database(next(iter(rows.values())))
             keys = [row.pk for row in rows.values()]
             chosen = all_rows(self.get_queryset().model, db).filter(pk__in=keys)
-            command = Command(
-                binding, event, asked.payload, request.user, key, asked.reason, external=True
+            send_request = SendRequest(
+                bound, event, asked.payload, request.user, key, asked.reason, external=True
             )
-            result = send_to_all(chosen, command, None)
+            result = send_to_all(chosen, send_request, None)
             outcome["applied"] = result.applied
             refused.update({ids[pk]: errors.problem(why) for pk, why in result.refused.items()})
             for pk, error in result.failed.items():
-                log_error(f'"{event}" on {binding.label} {pk} failed', error)
+                log_error(f'"{event}" on {bound.label} {pk} failed', error)
                 outcome["failed"].append(ids[pk])
         return Response(outcome)
 
@@ -160,23 +160,23 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         model: type[Model] = rows.model
         return model
 
-    def machine_bindings(self) -> dict[str, Binding]:
+    def bound_machines(self) -> dict[str, BoundMachine]:
         model = self.machine_model
-        names = self.state_fields or [binding.name for binding in bindings_of(model)]
+        names = self.state_fields or [bound.name for bound in machines_of(model)]
         if not names:
             raise ImproperlyConfigured(
                 f"{type(self).__name__} serves {model.__name__}, which has no StateField."
             )
-        return {name: binding_of(model, name) for name in names}
+        return {name: machine_of(model, name) for name in names}
 
-    def _binding(self) -> Binding:
+    def _machine(self) -> BoundMachine:
         """The machine that `?field=` names, or else the first one that has the event."""
-        bindings = self.machine_bindings()
+        machines = self.bound_machines()
         if (name := self.request.query_params.get("field")) is not None:
-            if name not in bindings:
-                raise errors.BadRequest(f'"field" must be one of: {", ".join(bindings)}.')
-            return bindings[name]
-        event, served = self.kwargs.get("event"), list(bindings.values())
+            if name not in machines:
+                raise errors.BadRequest(f'"field" must be one of: {", ".join(machines)}.')
+            return machines[name]
+        event, served = self.kwargs.get("event"), list(machines.values())
         return next((b for b in served if event in access.public_events(b.machine)), served[0])
 
     def _row(self) -> Model:
@@ -185,25 +185,25 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         row: Model = self.get_object()
         return row
 
-    def _require_permission(self, binding: Binding, event: str, row: Model) -> None:
+    def _require_permission(self, bound: BoundMachine, event: str, row: Model) -> None:
         """`send` decides under the lock. Asking first keeps strangers from taking it."""
-        machine, user = binding.machine, self.request.user
+        machine, user = bound.machine, self.request.user
         access.known_event(machine, event, external=True)
         if not access.may_send(machine, event, user, row, external=True):
             raise access.not_permitted(machine, event, user, row)
 
     def _rows_open_to(
-        self, binding: Binding, event: str, ids: Sequence[str]
-    ) -> tuple[dict[str, Model], dict[str, bodies.Problem]]:
+        self, bound: BoundMachine, event: str, ids: Sequence[str]
+    ) -> tuple[dict[str, Model], dict[str, bodies.ErrorBody]]:
         """Each goes through `get_object`, since a project may keep its access rules there."""
         rows: dict[str, Model] = {}
-        refused: dict[str, bodies.Problem] = {}
+        refused: dict[str, bodies.ErrorBody] = {}
         from_url = self.kwargs
         for given in dict.fromkeys(ids):
             self.kwargs = {**from_url, self.lookup_url_kwarg or self.lookup_field: given}
             try:
                 row = self._row()
-                self._require_permission(binding, event, row)
+                self._require_permission(bound, event, row)
                 rows[given] = row
             except EventRefused as refusal:
                 refused[given] = errors.problem(refusal)
@@ -228,7 +228,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         super().initial(request, *args, **kwargs)
 
     def _event(self) -> Event | None:
-        declared = self._binding().machine.events.get(self.kwargs["event"])
+        declared = self._machine().machine.events.get(self.kwargs["event"])
         return declared if declared and declared.public else None
 
     def get_serializer(self, *args: Any, **kwargs: Any) -> Any:
@@ -239,8 +239,8 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     def filter_queryset(self, queryset: Any) -> Any:
         is_list = not getattr(self, "detail", False) and isinstance(queryset, QuerySet)
         if is_list and issubclass(queryset.model, self.machine_model):
-            bindings = self.machine_bindings()
-            queryset = reading.filter_by_state(queryset, bindings, self.request.query_params)
+            machines = self.bound_machines()
+            queryset = reading.filter_by_state(queryset, machines, self.request.query_params)
         return super().filter_queryset(queryset)
 
     def handle_exception(self, exc: Exception) -> Response:

@@ -18,9 +18,10 @@ django.setup()
 
 def shorten_waits():
     """After a crash these take a minute, which would be most of a run."""
-    from django_statekit.runtime import lifecycle, messages
+    from django_statekit.jobs import messages
+    from django_statekit.rows import job_changes
 
-    lifecycle.RECHECK = messages._LEASE = timedelta(seconds=3)
+    job_changes.RECHECK = messages._LEASE = timedelta(seconds=3)
 
 
 def publish_some_twice():

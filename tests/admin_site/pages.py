@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 from django.contrib.admin.utils import quote as quote_key
 
 from django_statekit.admin.panel import Button
-from django_statekit.runtime.binding import binding_of
+from django_statekit.rows.bound_machine import machine_of
 
 ORDERS = "/bare/admin_site/order/"
 CUSTOM_ORDERS = "/custom/admin_site/order/"
@@ -58,7 +58,7 @@ def url(row, site="bare"):
 
 def filled(client, row, event, typed=None, *, field=None, site="bare", edits=None):
     """What the row's page posts when its button for `event` is pressed."""
-    name = Button(binding_of(type(row), field), event).name
+    name = Button(machine_of(type(row), field), event).name
     data = inputs(client.get(url(row, site))) | {"_statekit": name} | (edits or {})
     return data | {f"{name}-{key}": value for key, value in (typed or {}).items()}
 

@@ -68,7 +68,11 @@ def test_a_failed_event_saves_nothing_and_keeps_what_was_typed(
 
     mended = {"_statekit": "state:ship:", "state:ship:-payload-tracking": "1Z", "items": 1}
     admin_client.post(url(packing, "custom"), inputs(page) | mended)
-    assert (events(packing), packing.note, Line.objects.count()) == (["ship"], "fragile", 1)
+    assert (events(packing), packing.note, Line.objects.count()) == (
+        ["ship"],
+        "fragile",
+        1,
+    )
     assert packing.state_machine.history().last().reason == "urgent"
 
 

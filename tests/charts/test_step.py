@@ -21,7 +21,7 @@ from django_statekit import (
     To,
     Unstorable,
 )
-from django_statekit.charts import placing
+from django_statekit.charts import adopt_and_force
 
 from .helpers import after, chart, count, explode, note
 
@@ -265,7 +265,7 @@ def test_at_follows_its_field():
     started = machine.start(instance=row)
     assert not started.timers
     row.due = NOW
-    result = placing.catch_up(machine, started.snapshot, {}, row, NOW)
+    result = adopt_and_force.catch_up(machine, started.snapshot, {}, row, NOW)
     assert [due for _, due in result.timers] == [NOW - MINUTE]
 
 
@@ -273,7 +273,7 @@ def test_force_runs_no_action_and_keeps_other_regions():
     forced = State(entry=explode, after={MINUTE: "a"})
     x = State(initial="a", states={"a": State(exit=explode), "b": forced})
     machine = chart({"x": x, "y": region(on={"go": "b"})}, parallel=True)
-    result = placing.force(machine, after(machine, "go"), "x.b", settle=True, now=NOW)
+    result = adopt_and_force.force(machine, after(machine, "go"), "x.b", settle=True, now=NOW)
     assert result.snapshot.value == "x.b|y.b"
     assert result.timers == [("x.b|after 1m", NOW + MINUTE)]
 

@@ -10,7 +10,7 @@ from celery import Celery, _state
 from django.db import connection
 from django.test import override_settings
 
-from django_statekit.runtime import waking
+from django_statekit.jobs import wakeups
 from faults.processes import Process, Worker, celery, wait_until
 from faults.servers import Redis
 
@@ -34,7 +34,7 @@ def celery_app(**conf):
         app.conf.update(conf)
         patch.setattr(_state._tls, "current_app", app)
         patch.setattr(_state, "default_app", app)
-        patch.setattr(waking, "_waker", waker := waking._Waker())
+        patch.setattr(wakeups, "_waker", waker := wakeups._Waker())
         try:
             yield app
         finally:

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from django.db import connections, transaction
 
+from django_statekit.jobs import wakeups
 from django_statekit.models import Entry, Job
-from django_statekit.runtime import waking
 from faults.processes import free_port, wait_until
 
 from .cluster import BROKERS, Cluster, celery_app, committed
@@ -90,7 +90,7 @@ def test_a_broker_that_never_answers_is_tried_once_per_cool_off(cluster, relay, 
 
     relay.cut()
     relay.silent = False
-    waking.end_cool_off()
+    wakeups.end_cool_off()
     arm(20)
     assert_published(cluster, 1)
 

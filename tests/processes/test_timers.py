@@ -4,8 +4,8 @@ import pytest
 from django.db import transaction
 
 from django_statekit import EventRefused
+from django_statekit.db import clock
 from django_statekit.models import Entry, Job
-from django_statekit.runtime import clock
 from faults.processes import free_port, wait_until
 
 from .cluster import BROKERS, Cluster, celery_app, committed

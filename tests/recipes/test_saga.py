@@ -3,10 +3,10 @@ from decimal import Decimal
 import pytest
 
 from django_statekit import SYSTEM
+from django_statekit.db import clock as db_clock
+from django_statekit.jobs import worker
 from django_statekit.recipes import SagaStep, saga
 from django_statekit.retry import Permanent, Retry
-from django_statekit.runtime import clock as runtime_clock
-from django_statekit.runtime import worker
 from tests.recipes.helpers import DAY, Killed
 
 NAMES = ["pay", "stock", "ship"]
@@ -143,7 +143,7 @@ def test_a_step_that_succeeds_after_it_was_given_up_is_compensated_again(on_row,
     undone = []
 
     def pay(call):
-        runtime_clock.virtual = lambda: max(call.deadline, clock.now())
+        db_clock.virtual = lambda: max(call.deadline, clock.now())
         worker.run_due("default")
         return "charged at last"
 

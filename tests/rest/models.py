@@ -16,7 +16,7 @@ class Secrets:
     last: object = None
 
 
-class Line(BaseModel):
+class MultiStatementConnection(BaseModel):
     kind: Literal["part"] = "part"
     size: tuple[int, int] | None = None
 
@@ -24,8 +24,8 @@ class Line(BaseModel):
 class Quote(BaseModel):
     amount: Decimal = Field(gt=0)
     until: date | None = None
-    lines: list[Line] = []
-    first: Line | None = None
+    lines: list[MultiStatementConnection] = []
+    first: MultiStatementConnection | None = None
 
 
 def remember(step):

@@ -1,5 +1,5 @@
-from django_statekit.runtime import clock
-from django_statekit.runtime.calls_lane import Calls
+from django_statekit.db import clock
+from django_statekit.jobs.run_calls import Calls
 
 
 def call_without_applying(job):

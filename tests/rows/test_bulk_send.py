@@ -7,19 +7,18 @@ from django.db.models import Count, F
 from django.test.utils import CaptureQueriesContext
 
 from django_statekit import SYSTEM, EventRefused, Machine, State, To
+from django_statekit.db import querysets
 from django_statekit.models import Entry
-from django_statekit.runtime import paging
 from tests.app.models import Order, Thing
-from tests.shapes.conftest import together  # noqa: F401
-from tests.shapes.helpers import events
+from tests.helpers import events
 
 pytestmark = pytest.mark.django_db
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(paging, "PAGE", 8)
-    monkeypatch.setattr(paging, "CHUNK", 4)
+    monkeypatch.setattr(querysets, "PAGE", 8)
+    monkeypatch.setattr(querysets, "CHUNK", 4)
 
 
 @pytest.fixture
@@ -169,7 +168,7 @@ def test_a_transaction_that_the_database_ended_is_not_reported_as_applied(things
         Thing.objects.all().send("go")
 
 
-def test_bulk_sends_beside_other_senders_move_each_row_once(together, things):  # noqa: F811
+def test_bulk_sends_beside_other_senders_move_each_row_once(together, things):
     def act(step):
         step.instance.note += "x"
 
@@ -196,8 +195,8 @@ def test_bulk_sends_beside_other_senders_move_each_row_once(together, things):  
 
 @pytest.mark.parametrize("failing", [{0}, {25}, {49}, {3, 4, 30}, set(range(50))])
 def test_rows_that_raise_leave_the_others_in_a_few_batches(things, failing, monkeypatch):
-    monkeypatch.setattr(paging, "PAGE", 100)
-    monkeypatch.setattr(paging, "CHUNK", 100)
+    monkeypatch.setattr(querysets, "PAGE", 100)
+    monkeypatch.setattr(querysets, "CHUNK", 100)
     runs = []
 
     def act(step):

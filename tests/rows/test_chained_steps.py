@@ -10,11 +10,11 @@ from django.core.files.base import ContentFile
 from django.db.models import F
 
 from django_statekit import At, Event, EventRefused, Invoke, Machine, State, To
+from django_statekit.jobs import worker
 from django_statekit.middleware import Skip
-from django_statekit.runtime import worker
 from tests.app.models import Thing
-from tests.corners.models import Mixed, Pair
-from tests.rows.test_corners import bulk_and_saved, on_go
+from tests.db.models import Mixed, Pair
+from tests.db.test_columns import bulk_and_saved, on_go
 
 pytestmark = pytest.mark.django_db
 HOUR = timedelta(hours=1)

@@ -7,10 +7,10 @@ import pytest
 from django.db import connection
 
 from django_statekit import History, Invoke, Machine, Parallel, State, Stranded, To
+from django_statekit.jobs.worker import run_due
 from django_statekit.models import Job
-from django_statekit.runtime.worker import run_due
 from tests.app.models import Thing
-from tests.shapes.helpers import events, fresh
+from tests.helpers import events, fresh
 
 pytestmark = pytest.mark.usefixtures("write_path")
 

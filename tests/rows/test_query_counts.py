@@ -9,8 +9,8 @@ from django.db import connection, transaction
 from django.db.models import QuerySet
 
 from django_statekit import Machine, State
+from django_statekit.jobs import worker
 from django_statekit.models import Entry, Job
-from django_statekit.runtime import worker
 from tests.app.models import Thing
 
 DAY = timedelta(days=1)

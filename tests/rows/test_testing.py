@@ -4,11 +4,11 @@ import pytest
 from django.test import TestCase, TransactionTestCase
 
 from django_statekit import Invoke, Machine, State
+from django_statekit.db import clock as machine_clock
 from django_statekit.retry import Constant, Retry
-from django_statekit.runtime import clock as machine_clock
 from django_statekit.testing import place, virtual_time
 from tests.app.models import Order, Thing
-from tests.shapes.helpers import events, fresh
+from tests.helpers import events, fresh
 
 
 class InsideTestCase(TestCase):

@@ -12,8 +12,9 @@ from django.db import DatabaseError, InterfaceError, connections, router
 from django.db.models import Model
 
 from django_statekit.charts.errors import suggestion
-from django_statekit.runtime.binding import Binding, all_rows, binding_of, bindings_of
-from django_statekit.runtime.databases import candidate_databases, is_served
+from django_statekit.db.querysets import all_rows
+from django_statekit.jobs.databases import candidate_databases, is_served
+from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
 
 
 def add_database(parser: ArgumentParser, default: str = "every one that holds machines") -> None:
@@ -54,7 +55,7 @@ def duration(unit: str) -> Callable[[str], timedelta]:
 
 
 def find_model(label: str) -> type[Model]:
-    known = {model._meta.label: model for model in apps.get_models() if bindings_of(model)}
+    known = {model._meta.label: model for model in apps.get_models() if machines_of(model)}
     for name, model in known.items():
         if name.lower() == label.lower():
             return model
@@ -62,9 +63,9 @@ def find_model(label: str) -> type[Model]:
     raise CommandError(f'"{label}" is not a model with a StateField.{hint}')
 
 
-def find_machine(model: type[Model], field: str | None) -> Binding:
+def find_machine(model: type[Model], field: str | None) -> BoundMachine:
     try:
-        return binding_of(model, field)
+        return machine_of(model, field)
     except LookupError as error:
         raise CommandError(error) from None
 

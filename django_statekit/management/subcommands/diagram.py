@@ -6,7 +6,7 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from django_statekit.charts.errors import ChartError
-from django_statekit.charts.machine import Machine
+from django_statekit.machine import Machine
 
 from .arguments import add_database, add_field, find_machine, find_model, find_row
 from .console import Console
@@ -28,12 +28,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def handle(console: Console, **options: Any) -> None:
     model = find_model(options["model"])
-    binding, active = find_machine(model, options["field"]), None
+    bound, active = find_machine(model, options["field"]), None
     if options["row"] is not None:
         row = find_row(model, options["row"], options["database"])
-        found = binding.machine.configurations.parse(getattr(row, binding.name) or "")
+        found = bound.machine.configurations.parse(getattr(row, bound.name) or "")
         active = found and found.value
     try:
-        console.stdout.write(_FORMATS[options["format"]](binding.machine, active))
+        console.stdout.write(_FORMATS[options["format"]](bound.machine, active))
     except (ImportError, ChartError) as error:
         raise CommandError(error) from None

@@ -8,15 +8,15 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from django_statekit.conf import options as settings
-from django_statekit.runtime.binding import all_bindings
-from django_statekit.runtime.upkeep.health import (
-    Examination,
+from django_statekit.maintenance.doctor import (
+    RowScan,
     job_problems,
     schedule_problems,
     sweep_problems,
 )
-from django_statekit.runtime.upkeep.renaming import has_table
-from django_statekit.runtime.upkeep.stranded import Problem, stranded_jobs, stranded_rows
+from django_statekit.maintenance.renaming import has_table
+from django_statekit.maintenance.stranded import Problem, stranded_jobs, stranded_rows
+from django_statekit.rows.bound_machine import all_machines
 
 from .arguments import add_database, duration, on_databases
 from .console import Console
@@ -48,8 +48,8 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
             found += 1
             console.stdout.write(f"{where}: {problem.message}\n    {problem.hint}")
 
-    def progress(walk: Examination) -> None:
-        console.progress(f'{walk.binding.label} on "{walk.db}": {walk.seen:,} rows so far')
+    def progress(walk: RowScan) -> None:
+        console.progress(f'{walk.bound.label} on "{walk.db}": {walk.seen:,} rows so far')
 
     def examine(db: str) -> None:
         report(db, sweep_problems(db, grace))
@@ -58,13 +58,13 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
         if options["jobs_only"]:
             return
         report(db, stranded_jobs(db))
-        for binding in all_bindings():
-            if has_table(db, binding.model):
-                report(db, stranded_rows(db, binding))
-                walk = Examination(db, binding, options["fix"])
+        for bound in all_machines():
+            if has_table(db, bound.model):
+                report(db, stranded_rows(db, bound))
+                walk = RowScan(db, bound, options["fix"])
                 report(db, walk.run(progress))
                 if walk.fixed:
-                    console.say(f"{db}: rows of {binding.label} fixed: {walk.fixed:,}.")
+                    console.say(f"{db}: rows of {bound.label} fixed: {walk.fixed:,}.")
 
     on_databases(options["database"], examine)
     report("beat", schedule_problems())

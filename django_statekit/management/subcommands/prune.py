@@ -8,9 +8,9 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.db import router
 
-from django_statekit.runtime import clock
-from django_statekit.runtime.binding import bindings_of
-from django_statekit.runtime.upkeep.pruning import Pruning
+from django_statekit.db import clock
+from django_statekit.maintenance.pruning import Pruning
+from django_statekit.rows.bound_machine import machines_of
 
 from . import arguments
 from .console import Console
@@ -63,9 +63,9 @@ def _scope(
             raise CommandError("--row and --field need a model: prune app.Model --row KEY.")
         return None, None
     model = arguments.find_model(label)
-    bindings = [arguments.find_machine(model, field)] if field else bindings_of(model)
+    machines = [arguments.find_machine(model, field)] if field else machines_of(model)
     object_id = None if row is None else str(arguments.parse_key(model, row))
-    return {binding.label for binding in bindings}, object_id
+    return {bound.label for bound in machines}, object_id
 
 
 def _home(label: str, object_id: str | None) -> str | None:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from django_statekit.runtime import clock
-from django_statekit.runtime.databases import candidate_databases
-from django_statekit.runtime.upkeep import heartbeat
-from django_statekit.runtime.watching import watch as watch_databases
-from django_statekit.runtime.worker import run_due
+from django_statekit.db import clock
+from django_statekit.jobs import heartbeat
+from django_statekit.jobs.databases import candidate_databases
+from django_statekit.jobs.polling import watch as watch_databases
+from django_statekit.jobs.worker import run_due
 
 from .arguments import add_database, on_databases
 from .console import Console

@@ -10,8 +10,8 @@ from django.core.management.base import CommandError
 
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import EventRefused
+from django_statekit.db.querysets import write_database
 from django_statekit.models import Handle
-from django_statekit.runtime.binding import write_database
 
 from .arguments import add_database, add_field, find_machine, find_model, find_row
 from .console import Console
@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def handle(console: Console, **options: Any) -> None:
     model = find_model(options["model"])
-    binding = find_machine(model, options["field"])
+    bound = find_machine(model, options["field"])
     try:
         payload = json.loads(options["payload"])
     except (ValueError, RecursionError) as error:
@@ -41,7 +41,7 @@ def handle(console: Console, **options: Any) -> None:
         raise CommandError(f'The router writes this row to "{db}", not to "{row._state.db}".')
     details = {"actor": _actor(options["user"]), "key": options["key"], "reason": options["reason"]}
     try:
-        entry = Handle(binding, row).send(options["event"], payload, **details)
+        entry = Handle(bound, row).send(options["event"], payload, **details)
     except EventRefused as refusal:
         raise CommandError(refusal) from None
     assert entry

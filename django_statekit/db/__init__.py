@@ -1,0 +1,1 @@
+"""Compiled reads and writes, the transaction and the database's clock."""

@@ -1,0 +1,144 @@
+"""Finds what a chart can run with but probably does not mean. Any guard may pass."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from django_statekit.charts.definition import At
+from django_statekit.charts.nodes import Chart, Finding, Node, Timer, Transition, wildcard_matches
+
+
+def lint(chart: Chart) -> list[Finding]:
+    reached = _reachable(chart)
+    found = [
+        *chart.tolerated,
+        *_unreachable(chart, reached),
+        *_dead_ends(chart, reached),
+        *_restarted_timers(chart),
+        *_swallowed(chart),
+    ]
+    return [Finding(f.code, f'Machine "{chart.name}": {f.message}', f.state) for f in found]
+
+
+def _takeable(node: Node) -> Iterator[Transition]:
+    for event, branches in (*node.on.items(), ("", node.always)):
+        if node.kind == "compound" and not node.finals and event == node.done_event:
+            continue
+        for transition in branches:
+            yield transition
+            if transition.guard is None:
+                break
+
+
+def _reachable(chart: Chart) -> set[Node]:
+    reached: set[Node] = set()
+    targeted: set[Node] = set()
+    targets = [chart.root]
+    while targets:
+        target = targets.pop()
+        if target in targeted:
+            continue
+        targeted.add(target)
+        targets += target.initial
+        if target.kind == "history" and target.parent and not target.initial:
+            targets.append(target.parent)
+        for node in (target, *target.ancestors()):
+            if node in reached:
+                break
+            reached.add(node)
+            if node.kind == "parallel":
+                targets += node.children.values()
+            targets += (state for transition in _takeable(node) for state in transition.targets)
+    return reached
+
+
+def _unreachable(chart: Chart, reached: set[Node]) -> Iterator[Finding]:
+    for node in chart.nodes.values():
+        if node not in reached and node.parent in reached:
+            problem = f"{node} can never be reached. Add a transition to it, or remove it."
+            yield Finding("unreachable", problem, node.path)
+
+
+def _leavable(reached: set[Node]) -> set[Node]:
+    """The states that can be left whichever of their descendants are active."""
+    leavable: set[Node] = set()
+    for node in reached:
+        done_event = node.done_event
+        for transition in _takeable(node):
+            # A state's on_done does not help the descendant that keeps it from finishing.
+            if transition.event != done_event and any(
+                node.children or target is not node for target in transition.targets
+            ):
+                leavable.add(node)
+            for target in transition.targets:
+                # One region takes the others with it.
+                for above in node.ancestors():
+                    if above.contains(target):
+                        break
+                    if above.kind == "parallel":
+                        leavable.add(above)
+    return leavable
+
+
+def _dead_ends(chart: Chart, reached: set[Node]) -> Iterator[Finding]:
+    leavable = _leavable(reached)
+    for node in chart.nodes.values():
+        parent = node.parent
+        if node.kind != "atomic" or node not in reached or not parent:
+            continue
+        has_nowhere_to_go = parent.kind == "parallel" or len(parent.children) == 1
+        if has_nowhere_to_go and (node.on or node.invocations):
+            continue
+        if leavable.isdisjoint((node, *node.ancestors())):
+            problem = f"{node} has no way out and is not final. Add a transition, or use Final()."
+            yield Finding("dead_end", problem, node.path)
+
+
+def _restarted_timers(chart: Chart) -> Iterator[Finding]:
+    for node in chart.nodes.values():
+        # A deadline on a field is the same on every visit.
+        timers = {timer.event: timer for timer in node.timers if not isinstance(timer.delay, At)}
+        if not timers:
+            continue
+        longest = max(timers.values(), key=_length)
+        for transition in _takeable(node):
+            if not transition.reenter or transition.reenters_by_choice:
+                continue
+            if not all(target is node or node.contains(target) for target in transition.targets):
+                continue
+            own = timers.get(transition.event)
+            if not transition.targets or (own and not 0 <= _length(own) < _length(longest)):
+                continue
+            cause = f'its timer "{own.label}"' if own else f'"{transition.event or "always"}"'
+            yield Finding(
+                "timer_restarted",
+                f"in {node}, {cause} enters the state again and restarts the timer "
+                f'"{longest.label}", '
+                "which may then never fire. Drop the target to keep the timer running. In a "
+                "chart written in Python, reenter=True says that this is meant.",
+                node.path,
+            )
+
+
+def _length(timer: Timer) -> float:
+    """Negative when only a step can tell."""
+    return timer.delay.total_seconds() if isinstance(timer.delay, timedelta) else -1
+
+
+def _swallowed(chart: Chart) -> Iterator[Finding]:
+    # For each state, the nearest work above or in it that is waited for: its state, label, event.
+    awaited: dict[Node | None, dict[str, tuple[Node, str, str]]] = {None: {}}
+    for node in chart.nodes.values():
+        inherited = awaited[node.parent]
+        work = [("timer", timer.label, timer.event) for timer in node.timers]
+        work += [("result", call.label, call.done_event) for call in node.invocations]
+        own = {kind: (node, label, event) for kind, label, event in work if event in node.on}
+        awaited[node] = inherited | own
+        for wildcard in node.wildcards:
+            for kind, (above, label, event) in inherited.items():
+                if node.on[wildcard] and event not in node.on and wildcard_matches(wildcard, event):
+                    problem = (
+                        f'the wildcard "{wildcard}" in {node} also takes the {kind} "{label}" of '
+                        f"{above}, which then never sees it. Name the events, or move the wildcard "
+                        "up to that state."
+                    )
+                    yield Finding(f"{kind}_swallowed", problem, node.path)

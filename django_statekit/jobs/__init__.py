@@ -1,0 +1,1 @@
+"""Claiming, running and ending jobs, and waking workers."""

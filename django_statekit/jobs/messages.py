@@ -1,0 +1,53 @@
+"""Delivering what `step.send_to` sent. The job's id is the idempotency key, so it applies once."""
+
+from datetime import timedelta
+
+from django.core.exceptions import ObjectDoesNotExist
+from django.db import connections
+
+from django_statekit.charts.definition import SYSTEM
+from django_statekit.charts.errors import EventRefused, Stranded
+from django_statekit.db.transaction import Transaction
+from django_statekit.middleware import Call
+from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
+from django_statekit.rows.job_changes import STEP_RETRY, Undeliverable
+from django_statekit.rows.job_functions import JobFunction, Missing
+from django_statekit.rows.locked_row import lock_row
+from django_statekit.rows.send import SendRequest
+from django_statekit.rows.state_data import own_data
+from django_statekit.tables import Job
+
+_LEASE = timedelta(minutes=1)
+
+
+def message_callable(sender: BoundMachine, job: Job) -> JobFunction:
+    address = job.data
+    target = machine_by_label(address["machine"])
+    if target is None:
+        raise Missing(no_such_machine(address["machine"]))
+    db, model = address["database"], target.subclass(address["model"])
+
+    def deliver(call: Call) -> None:
+        send_request = SendRequest(target, address["event"], call.payload, SYSTEM, call.key)
+        with Transaction(connections[db]):
+            try:
+                row = lock_row(db, target, model, target.key_from(address["row"]))
+            except ObjectDoesNotExist as gone:
+                raise Undeliverable(str(gone)) from None
+            if address["run"] not in (None, own_data(target, row.instance).get("run")):
+                raise Undeliverable(f"{row} was deleted, and its key is now another row's.")
+            with row:
+                outcome = send_request.deliver(row)
+            row.writes.flush(last=True)
+        if isinstance(outcome, Exception):
+            raise outcome
+
+    def deliver_once(call: Call) -> None:
+        try:
+            deliver(call)
+        except Stranded:
+            raise  # A migration or the rest of a deploy may yet mend the row.
+        except EventRefused as refusal:
+            raise Undeliverable(str(refusal)) from None
+
+    return JobFunction(sender, "send_to", deliver_once, STEP_RETRY, _LEASE)

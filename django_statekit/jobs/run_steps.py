@@ -1,0 +1,146 @@
+"""Running due timers and results: lock the rows that are free, then read their jobs again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple, TypeGuard
+from uuid import UUID
+
+from django.db.models import Model
+
+from django_statekit.charts.errors import Stranded
+from django_statekit.db import select_sql
+from django_statekit.db.querysets import all_rows
+from django_statekit.rows import job_changes
+from django_statekit.rows.batches import Batch
+from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
+from django_statekit.rows.locked_row import LockedRow
+from django_statekit.rows.pending_writes import PendingWrites
+from django_statekit.rows.timers_and_results import apply_result, fire_overdue
+from django_statekit.rows.write_step import fit_to_chart
+from django_statekit.tables import Job
+
+
+class Candidate(NamedTuple):
+    """A job as it looked without a lock."""
+
+    id: UUID
+    due_at: datetime
+    machine: str
+    model: str
+    object_id: str
+
+
+def is_due(job: Job | None, lane: str, now: datetime) -> TypeGuard[Job]:
+    return job is not None and job.lane == lane and job.due_at is not None and job.due_at <= now
+
+
+def run_steps(db: str, candidates: Iterable[Candidate]) -> int:
+    """Returns how many were dealt with. The others' rows are busy."""
+    groups: dict[tuple[str, str], list[Candidate]] = defaultdict(list)
+    for candidate in candidates:
+        groups[candidate.machine, candidate.model].append(candidate)
+    done = 0
+    for (label, model), group in groups.items():
+        if bound := machine_by_label(label):
+            done += _Group(db, bound, group).run(bound.subclass(model))
+        else:
+            done += _without_row(db, [c.id for c in group], _parker(no_such_machine(label)))
+    return done
+
+
+def _parker(why: str) -> Callable[[PendingWrites, Job, datetime], None]:
+    return lambda writes, job, now: job_changes.park(writes, job, now, why)
+
+
+def _discard(writes: PendingWrites, job: Job, now: datetime) -> None:
+    if job.kind == Job.Kind.TIMER:
+        writes.drop_job(job.id)
+    else:
+        job_changes.abandon(writes, job, now)
+
+
+def _without_row(
+    db: str, ids: Sequence[UUID], change: Callable[[PendingWrites, Job, datetime], None]
+) -> int:
+    with job_changes.locked_jobs(db, ids, "skip") as (writes, jobs, now):
+        for job in jobs:
+            if is_due(job, Job.Lane.STEPS, now):
+                change(writes, job, now)
+    return len(jobs)
+
+
+class _Group:
+    """The candidates of one model's rows."""
+
+    def __init__(self, db: str, bound: BoundMachine, candidates: Iterable[Candidate]) -> None:
+        self.db = db
+        self.bound = bound
+        self.ids: dict[object, list[UUID]] = defaultdict(list)
+        self.jobs: dict[UUID, Job | None] = {}
+        for candidate in candidates:
+            self.ids[bound.key_from(candidate.object_id)].append(candidate.id)
+
+    def run(self, model: type[Model], keys: Sequence[object] | None = None) -> int:
+        keys = list(self.ids) if keys is None else keys
+        self.batch = Batch(self.db, self.bound, model, self.work, self.read_jobs, "skip")
+        outcomes = self.batch.run(keys)
+        done = 0
+        for key, outcome in outcomes.items():
+            done += len(self.ids[key])
+            if isinstance(outcome, Exception):
+                self.note_failure(key, outcome)
+        unseen = [key for key in keys if key not in outcomes]
+        if not unseen:
+            return done
+        # A row that was skipped is busy, not deleted.
+        pk = self.bound.model._meta.pk.attname
+        busy = all_rows(model, self.db).filter(**{f"{pk}__in": unseen})
+        present = set(busy.values_list(pk, flat=True))
+        if not (gone := [key for key in unseen if key not in present]):
+            return done
+        if model is not self.bound.model:
+            return done + self.run(self.bound.model, gone)
+        return done + _without_row(self.db, [i for key in gone for i in self.ids[key]], _discard)
+
+    def note_failure(self, key: object, error: Exception) -> None:
+        if isinstance(error, Stranded):
+            _without_row(self.db, self.ids[key], _parker(str(error)))
+        else:
+            _without_row(
+                self.db,
+                self.ids[key],
+                lambda w, job, now: job_changes.step_raised(w, job, now, error),
+            )
+
+    def read_jobs(self, keys: list[object]) -> list[object]:
+        # On MySQL a key that differs only by case finds a row that has no jobs here.
+        keys = [key for key in keys if key in self.ids]
+        ids = [job_id for key in keys for job_id in self.ids[key]]
+        found = select_sql.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
+        self.jobs |= dict.fromkeys(ids)
+        self.jobs |= {job.id: job for job in found}
+        return keys
+
+    def work(self, row: LockedRow) -> None:
+        row.jobs = {job_id: self.jobs.pop(job_id) for job_id in self.ids[row.key]}
+        bound, contain = self.bound, self.batch.alone
+        chart = bound.machine.chart
+        waiting = set(row.record(bound).jobs.values())
+        fit_to_chart(row, bound)
+        fire_overdue(row, bound, contain=contain)
+        for job_id in self.ids[row.key]:
+            record = row.record(bound)
+            is_current = job_id.hex in record.jobs.values()
+            if job_id.hex in waiting and not is_current:
+                continue  # A step above has dealt with it.
+            if not is_due(job := row.job(job_id), Job.Lane.STEPS, row.now):
+                continue
+            if not is_current:
+                _discard(row.writes, job, row.now)
+            elif job.name in chart.invocations:
+                apply_result(row, bound, job, contain=contain)
+            elif job.name not in chart.timers:
+                job_changes.park(row.writes, job, row.now, f'The chart has no "{job.name}".')
+            elif (due := record.snapshot.timers[job.name].pending) and due > row.now:
+                job_changes.schedule(row.writes, job, due)

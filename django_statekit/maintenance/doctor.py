@@ -1,0 +1,244 @@
+"""Finding the jobs and rows that need attention, and mending the rows that can be mended."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from celery import current_app
+from django.apps import apps
+from django.db.models import Count, Min, Q
+
+from django_statekit.charts import storage
+from django_statekit.charts.definition import At
+from django_statekit.charts.errors import Stranded
+from django_statekit.charts.snapshot import Snapshot
+from django_statekit.conf import options
+from django_statekit.db import clock, select_sql
+from django_statekit.db.querysets import all_rows, pages
+from django_statekit.jobs.broker import SWEEP_TASK
+from django_statekit.jobs.heartbeat import last_beat
+from django_statekit.jobs.wakeups import has_broker
+from django_statekit.logs import log_error
+from django_statekit.rows.batches import Batch
+from django_statekit.rows.bound_machine import BoundMachine
+from django_statekit.rows.job_changes import RECHECK
+from django_statekit.rows.locked_row import LockedRow
+from django_statekit.rows.new_jobs import new_job
+from django_statekit.rows.write_step import fit_to_chart
+from django_statekit.tables import Job
+
+from .stranded import Problem, counted
+
+_EXAMPLES = 5
+_FIX = "Run `manage.py statekit doctor --fix`."
+
+
+def stuck(now: datetime, grace: timedelta) -> dict[str, Q]:
+    """The ways in which a job needs attention, each narrowed to the index on lane and due time."""
+    unfinished = Q(lane__in=Job.Lane.values)
+    return {
+        "failed": unfinished & Q(status=Job.Status.FAILED, due_at=None),
+        "parked": unfinished & Q(status=Job.Status.PARKED, due_at__lt=now + RECHECK + grace),
+        "overdue": unfinished & Q(due_at__lt=now - grace),
+    }
+
+
+def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
+    jobs, now = all_rows(Job, db).order_by(), clock.read(db)
+    held = (Job.Status.PARKED, Job.Status.WAITING)
+    ways = stuck(now, grace)
+    late = jobs.filter(ways["overdue"]).exclude(status__in=held)
+    for queue, count, oldest in late.values_list("queue").annotate(Count("pk"), Min("due_at")):
+        where = f' in the queue "{queue}"' if queue else ""
+        yield Problem(
+            f"{_jobs(count)} overdue{where}, the oldest by {_age(now - oldest)}.",
+            "The sweep is not running, or no worker is keeping up. Check Celery beat and the "
+            "workers, or run `manage.py statekit run --watch`.",
+        )
+    hints = {
+        Job.Status.FAILED: "Read the last error in the admin's job list, then retry or discard.",
+        Job.Status.PARKED: "The chart has no place for a parked job; its last error says why. "
+        "Finish the deploy or migration, or discard it.",
+    }
+    halted = jobs.filter(ways["failed"] | ways["parked"]).order_by("status", "machine")
+    for status, machine, count in halted.values_list("status", "machine").annotate(Count("pk")):
+        yield Problem(f"{_jobs(count)} {status} on {machine}.", hints[status])
+
+
+def _jobs(count: int) -> str:
+    return "1 job is" if count == 1 else f"{count:,} jobs are"
+
+
+def sweep_problems(db: str, grace: timedelta) -> Iterator[Problem]:
+    """Without the sweep, a timer beyond the horizon never fires, though none may be late yet."""
+    if not has_broker() or current_app.conf.task_always_eager:
+        return
+    now, last = clock.read(db), last_beat(db)
+    cutoff = now - max(grace, timedelta(seconds=3 * options().SWEEP_INTERVAL))
+    hint = "Check that Celery beat is running, and that a worker takes its tasks."
+    waiting = all_rows(Job, db).filter(lane__in=Job.Lane.values, due_at__gt=now)
+    if last and last < cutoff:
+        yield Problem(f"The sweep is not running: it last ran {_age(now - last)} ago.", hint)
+    elif not last and waiting.filter(created_at__lt=cutoff).exists():
+        yield Problem("The sweep is not running: it has never run, and jobs are waiting.", hint)
+
+
+def _age(length: timedelta) -> timedelta:
+    return timedelta(seconds=round(length.total_seconds()))
+
+
+def schedule_problems() -> Iterator[Problem]:
+    """Beat restores the sweep's entry whenever it starts, but never switches it back on."""
+    if apps.is_installed("django_celery_beat"):
+        tasks: Any = apps.get_app_config("django_celery_beat").get_model("PeriodicTask")
+        sweeps = tasks.objects.filter(task=SWEEP_TASK)
+        if set(sweeps.values_list("enabled", flat=True)) == {False}:
+            yield Problem(
+                f'The sweep is not running: the periodic task "{SWEEP_TASK}" is disabled.',
+                "Enable it in django-celery-beat's admin.",
+            )
+
+
+class RowProblem(Enum):
+    """Each is what follows "1 order has", and what to do."""
+
+    UNSTARTED = ("not been started in the stored state", _FIX)
+    TIMERS = ("a timer that is missing or out of date", _FIX)
+    TIMER_JOB = ("a timer whose job is missing", _FIX)
+    CALL_JOB = (
+        "an invocation whose job is missing",
+        "Find out whether the call took effect. Then send an event, or force() the same state to "
+        "start it again.",
+    )
+    UNREADABLE = (
+        "a context that no longer fits its type, or data from a newer django-statekit",
+        "Make the type accept it, migrate the data, or upgrade.",
+    )
+    UNFIXABLE = ("raised an error while being fixed", "The log has each row's error.")
+
+
+@dataclass
+class RowScan:
+    """A walk through the rows of one machine. Only rows that are being fixed are locked."""
+
+    db: str
+    bound: BoundMachine
+    fix: bool = False
+    seen: int = 0
+    fixed: int = 0
+    counts: dict[RowProblem, int] = field(default_factory=lambda: defaultdict(int))
+    examples: dict[RowProblem, list[str]] = field(default_factory=lambda: defaultdict(list))
+    jobs: dict[UUID, Job | None] = field(default_factory=dict)  # of the rows being fixed
+
+    def run(self, progress: Callable[["RowScan"], object]) -> Iterator[Problem]:
+        bound = self.bound
+        columns = bound.field.attname, bound.data_field.attname, *bound.deadline_fields
+        for page in pages(all_rows(bound.model, self.db), [self.pk], *columns):
+            found = [(key, problem) for key, *row in page if (problem := self._problem(key, *row))]
+            found += self._without_jobs({key: data for key, _, data, *_ in page})
+            if self.fix:
+                found = self._fix(found, {key: data or {} for key, _, data, *_ in page})
+            for key, problem in found:
+                self.counts[problem] += 1
+                if len(self.examples[problem]) < _EXAMPLES:
+                    self.examples[problem].append(str(key))
+            self.seen += len(page)
+            progress(self)
+        for problem, count in self.counts.items():
+            what, hint = problem.value
+            keys = ", ".join(self.examples[problem] + ["..."] * (count > _EXAMPLES))
+            rows = counted(bound, count, "has", "have")
+            yield Problem(f"{rows} {what} ({bound.label} {keys}).", hint)
+
+    @property
+    def pk(self) -> str:
+        return self.bound.model._meta.pk.attname
+
+    def _problem(
+        self, key: Any, value: str | None, data: Any, *deadline_fields: Any
+    ) -> RowProblem | None:
+        machine, data = self.bound.machine, data or {}
+        try:
+            snapshot = storage.load(machine, value or "", data)
+        except Stranded:
+            # A state that no longer exists is counted by `stranded_rows`.
+            return RowProblem.UNREADABLE if machine.configurations.parse(value or "") else None
+        if data.get("row") != str(key) or not value == data["value"] == snapshot.value:
+            return RowProblem.UNSTARTED
+        fields = dict(zip(self.bound.deadline_fields, deadline_fields, strict=True))
+        return None if _has_its_timers(snapshot, fields) else RowProblem.TIMERS
+
+    def _without_jobs(self, stored: dict[Any, Any]) -> list[tuple[Any, RowProblem]]:
+        named = _named_jobs(stored)
+        present = all_rows(Job, self.db).filter(id__in=named).values_list("id", flat=True)
+        missing = named.keys() - {job_id.hex for job_id in present}
+        # A row that has taken a step meanwhile no longer names the job.
+        rows = all_rows(self.bound.model, self.db)
+        rows = rows.filter(pk__in={named[job_id][0] for job_id in missing})
+        still = _named_jobs(dict(rows.values_list(self.pk, self.bound.data_field.attname)))
+        return list(dict.fromkeys(still[job_id] for job_id in still if job_id in missing))
+
+    def _fix(
+        self, found: Sequence[tuple[Any, RowProblem]], stored: dict[Any, Any]
+    ) -> list[tuple[Any, RowProblem]]:
+        """Returns what is still wrong."""
+        left = [(key, problem) for key, problem in found if problem.value[1] != _FIX]
+        by_class = defaultdict(list)
+        for key in dict.fromkeys(key for key, problem in found if problem.value[1] == _FIX):
+            by_class[stored[key].get("model", "")].append(key)
+        for label, keys in by_class.items():
+            model, lock_jobs = self.bound.subclass(label), partial(self._lock_jobs, stored)
+            batch = Batch(self.db, self.bound, model, self._mend, lock_jobs)
+            for key, error in batch.run_in_chunks(keys):
+                if error:
+                    log_error(f"Could not fix {self.bound.label} {key}", error)
+                    left.append((key, RowProblem.UNFIXABLE))
+                else:
+                    self.fixed += 1
+        self.jobs.clear()
+        return left
+
+    def _lock_jobs(self, stored: dict[Any, Any], keys: list[Any]) -> list[Any]:
+        """In one query, which spares `_mend` one for each."""
+        ids = list(map(UUID, _named_jobs({key: stored.get(key) for key in keys})))
+        found = select_sql.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
+        self.jobs |= dict.fromkeys(ids)
+        self.jobs |= {job.id: job for job in found}
+        return keys
+
+    def _mend(self, row: LockedRow) -> None:
+        bound, record = self.bound, row.record(self.bound)
+        row.jobs = {i: self.jobs[i] for i in map(UUID, record.jobs.values()) if i in self.jobs}
+        for due, name in record.snapshot.pending_timers():
+            if row.job(job_id := UUID(record.jobs[name])) is None:
+                job = new_job(row, bound, record, Job.Kind.TIMER, name, due, id=job_id)
+                row.writes.add_job(job)
+        fit_to_chart(row, bound)
+
+
+def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
+    for timer in () if snapshot.done else snapshot.configuration.timers:
+        if (timer_state := snapshot.timers.get(timer.name)) is None:
+            return False
+        # SQL moves a followed field without telling its timer.
+        if isinstance(at := timer.delay, At) and at.due(fields[at.field]) != timer_state.due:
+            return False
+    return True
+
+
+def _named_jobs(stored: dict[Any, Any]) -> dict[str, tuple[Any, RowProblem]]:
+    """The row that waits for each job, and what ails it if the job is missing."""
+    return {
+        job_id: (
+            key,
+            RowProblem.TIMER_JOB if name in data.get("timers", ()) else RowProblem.CALL_JOB,
+        )
+        for key, data in stored.items()
+        if data and data.get("row") == str(key)
+        for name, job_id in data.get("jobs", {}).items()
+    }

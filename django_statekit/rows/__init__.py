@@ -1,0 +1,1 @@
+"""Steps on locked rows: sending events, and writing state, history and jobs together."""

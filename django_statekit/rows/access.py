@@ -1,0 +1,82 @@
+"""Who may send an event. Python, admin, REST and sockets all ask here."""
+
+from typing import Any
+
+from django.db.models import Model
+
+from django_statekit.charts import refusals
+from django_statekit.charts.definition import SYSTEM
+from django_statekit.charts.errors import EventRefused
+from django_statekit.charts.names import plain
+from django_statekit.charts.values import scrub
+from django_statekit.machine import Machine
+from django_statekit.tables import Actor
+
+NOBODY = Actor("", "", "")
+_SYSTEM = Actor("system", "", "system")
+
+
+def public_events(machine: Machine) -> list[str]:
+    return [name for name, event in machine.events.items() if event.public]
+
+
+def known_event(machine: Machine, event: str, external: bool) -> str:
+    """To an outside caller, a private event does not exist, nor one that only a wildcard takes."""
+    if not external:
+        return machine.known_event(event)
+    name: str = plain(event)
+    if name in machine.events and machine.events[name].public:
+        return name
+    raise refusals.unknown_event(machine.name, name, public_events(machine))
+
+
+def has_permission(actor: Any, permission: str, instance: Model | None = None) -> bool:
+    """Whether the actor holds a Django permission, for every row or for this one."""
+    if actor is SYSTEM:
+        return True
+    if not hasattr(actor, "has_perm"):
+        return False
+    return bool(
+        actor.has_perm(permission)
+        or (instance is not None and actor.has_perm(permission, instance))
+    )
+
+
+def model_permission(model: type[Model], action: str) -> str:
+    return f"{model._meta.app_label}.{action}_{model._meta.model_name}"
+
+
+def may_send(machine: Machine, event: str, actor: Any, instance: Model, external: bool) -> bool:
+    declared = machine.events.get(event)
+    permission = declared.permission if declared else None
+    if permission is None:
+        if not external:
+            return True
+        permission = model_permission(type(instance), "change")
+    if isinstance(permission, str):
+        return has_permission(actor, permission, instance)
+    return actor is SYSTEM or (actor is not None and bool(permission(actor, instance)))
+
+
+def not_permitted(machine: Machine, event: str, actor: Any, instance: Model) -> EventRefused:
+    row = refusals.subject(machine.name, instance)
+    if actor is None:
+        message = f'"{event}" on {row} needs a permission. Pass actor=, or actor=SYSTEM if trusted.'
+    else:
+        message = f'You do not have permission to send "{event}" to {row}.'
+    return EventRefused(message, "not_permitted")
+
+
+def identify(actor: Any) -> Actor:
+    if actor is None:
+        return NOBODY
+    if actor is SYSTEM:
+        return _SYSTEM
+    label = scrub(str(actor))[:255]
+    if isinstance(actor, Model):
+        concrete = actor._meta.concrete_model or type(actor)
+        return Actor(concrete._meta.label_lower, str(actor.pk)[:255], label)
+    if getattr(actor, "is_anonymous", False):
+        return Actor("anonymous", "", label)
+    # An object's default str holds its address, which differs between two tries of one request.
+    return Actor("name", scrub(str(getattr(actor, "pk", None) or label))[:255], label)

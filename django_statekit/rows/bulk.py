@@ -1,0 +1,80 @@
+"""Working through a queryset in key order, a chunk at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db.models import Model, QuerySet
+
+from django_statekit import metrics
+from django_statekit.charts.errors import EventRefused
+from django_statekit.db.querysets import key_chunks
+
+from .batches import Batch
+from .bound_machine import BoundMachine
+from .locked_row import LockedRow, is_in_step, row_in_step
+from .send import SendRequest
+from .write_step import fit_to_chart
+
+
+@dataclass
+class BulkResult:
+    """`refused` and `failed` hold each row's error by its primary key."""
+
+    applied: int = 0
+    refused: dict[Any, EventRefused] = field(default_factory=dict)
+    failed: dict[Any, Exception] = field(default_factory=dict)
+
+
+def send_to_all(
+    rows: QuerySet[Any], send_request: SendRequest, progress: Callable[[BulkResult], object] | None
+) -> BulkResult:
+    if rows.query.is_sliced:
+        raise TypeError("Cannot send to a slice, since the filter is checked again under the lock.")
+    bound = send_request.bound
+    rows = rows.all()
+    rows._for_write = True  # type: ignore[attr-defined]
+    rows = rows.using(rows.db)
+    key = bound.model._meta.pk.attname
+
+    def still_matching(locked: list[Any]) -> list[Any]:
+        if not rows.query.where:
+            return locked
+        between = rows.filter(**{f"{key}__gte": locked[0], f"{key}__lte": locked[-1]})
+        matching = set(between.values_list(key, flat=True).order_by())
+        return [row_key for row_key in locked if row_key in matching]
+
+    def deliver_unless_stepping(row: LockedRow) -> object:
+        outermost = row_in_step(row.db, bound, row.instance)
+        return send_request.deliver(row) if outermost is row else outermost
+
+    work = deliver_unless_stepping if is_in_step() else send_request.deliver
+    batch = Batch(rows.db, bound, rows.model, work, still_matching)
+    result = BulkResult()
+    for chunk in key_chunks(rows, key):
+        for row_key, outcome in batch.run(chunk).items():
+            if isinstance(outcome, EventRefused):
+                result.refused[row_key] = outcome.with_traceback(None)
+                metrics.refusal(bound.machine.name, outcome.code)
+            elif isinstance(outcome, Exception):
+                result.failed[row_key] = outcome
+            else:
+                if isinstance(outcome, LockedRow):
+                    # This was called from one of that row's own steps.
+                    outcome.queue(send_request.deliver_or_raise)
+                result.applied += 1
+        if progress:
+            progress(result)
+    return result
+
+
+def fit_all(
+    db: str, bound: BoundMachine, model: type[Model], keys: Sequence[Any]
+) -> Iterator[tuple[Any, LockedRow | Exception]]:
+    """Start or repair rows. Yields each key with its row as it was left, or with its error."""
+
+    def work(row: LockedRow) -> LockedRow:
+        fit_to_chart(row, bound)
+        return row
+
+    return Batch(db, bound, model, work).run_in_chunks(keys)

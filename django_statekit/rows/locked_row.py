@@ -1,0 +1,174 @@
+"""A row under its lock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from django.db import connections, transaction
+from django.db.models import Model
+
+from django_statekit.charts.refusals import subject
+from django_statekit.db import select_sql
+from django_statekit.tables import Job
+
+from . import state_data
+from .bound_machine import BoundMachine
+from .changed_fields import ChangedFields
+from .pending_writes import PendingWrites
+from .state_data import StateData
+
+_stepping: ContextVar[tuple[LockedRow, ...]] = ContextVar("statekit_stepping", default=())
+
+
+def lock_rows(
+    db: str, bound: BoundMachine, model: type[Model], keys: Sequence[Any], lock: select_sql.Lock
+) -> tuple[list[Model], datetime]:
+    pk = bound.model._meta.pk
+    if model._meta.concrete_model is not bound.root:
+        # The parent's table first, in the order in which save() locks them.
+        parents, now = select_sql.select(db, bound.root, bound.root._meta.pk, keys, lock)
+        if not (keys := [parent.pk for parent in parents]):
+            return [], now
+    return select_sql.select(db, model, pk, keys, lock)
+
+
+def lock_row(db: str, bound: BoundMachine, model: type[Model], key: Any) -> LockedRow:
+    found, now = lock_rows(db, bound, model, [key], "wait")
+    if not found:
+        message = f'{model.__name__} {key} is no longer in the database "{db}".'
+        raise model.DoesNotExist(message)  # type: ignore[attr-defined]
+    return LockedRow(bound, bound.key_of(found[0]), found[0], now, PendingWrites(db))
+
+
+def is_in_step() -> bool:
+    return bool(_stepping.get())
+
+
+def row_in_step(db: str, bound: BoundMachine, instance: Model) -> LockedRow | None:
+    """The locked twin of this instance, if the caller is inside one of its row's steps."""
+    for row in _stepping.get():
+        same_table = isinstance(row.instance, bound.model)
+        if same_table and row.db == db and bound.key_of(row.instance) == bound.key_of(instance):
+            return row
+    return None
+
+
+def require_saved(bound: BoundMachine, instance: Model) -> Any:
+    """The row's key."""
+    key = bound.key_of(instance)
+    if key is None or instance._state.adding:
+        raise ValueError(
+            f"This {type(instance).__name__} is not in the database: it has not been saved, or "
+            "it has been deleted. Events go to stored rows."
+        )
+    return key
+
+
+class LockedRow:
+    """Use it as a context manager around its steps."""
+
+    def __init__(
+        self, bound: BoundMachine, key: Any, instance: Model, now: datetime, writes: PendingWrites
+    ) -> None:
+        self.bound = bound
+        self.key = key
+        self.now = now
+        self.writes = writes
+        self.db = writes.db
+        self.saved: set[str] = set()  # attributes that steps have written
+        self.queued: list[tuple[object, Callable[[LockedRow], object]]] = []
+        self.machines = {bound}
+        self.draining = False
+        self.stepped = False
+        self._take(instance)
+
+    def _take(self, instance: Model) -> None:
+        self.instance = instance
+        self.is_stale = False
+        self.watch = ChangedFields(instance)
+        self.records: dict[BoundMachine, StateData] = {}
+        self.jobs: dict[UUID, Job | None] = {}
+
+    def __enter__(self) -> LockedRow:
+        self._token = _stepping.set((*_stepping.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _stepping.reset(self._token)
+
+    def __str__(self) -> str:
+        return subject(self.bound.machine.name, self.instance)
+
+    def record(self, bound: BoundMachine) -> StateData:
+        if bound not in self.records:
+            self.machines.add(bound)
+            self.records[bound] = state_data.read(bound, self.instance)
+        return self.records[bound]
+
+    def job(self, job_id: UUID) -> Job | None:
+        """One of this row's jobs, locked. The order is always row, then job."""
+        if job_id not in self.jobs:
+            self.writes.flush()
+            found, _ = select_sql.select(self.db, Job, Job._meta.pk, [job_id], "wait")
+            self.jobs[job_id] = found[0] if found else None
+        return self.jobs[job_id]
+
+    def queue(self, work: Callable[[LockedRow], object]) -> None:
+        """Django drops the callback, and so the work, if the savepoint around it is undone."""
+        connection = connections[self.db]
+        connection.on_commit(marker := lambda: None)
+        self.queued.append((marker, work))
+
+    def run_next(self) -> None:
+        marker, work = self.queued.pop(0)
+        if any(hook is marker for _, hook, _ in reversed(connections[self.db].run_on_commit)):
+            self.reload()
+            work(self)
+
+    def reload_if_stale(self) -> None:
+        """Call before a step. An earlier one's actions may have written the row by a queryset."""
+        if self.is_stale:
+            self.reload()
+
+    def note_save(self, names: Collection[str] | None) -> None:
+        """An action saved the locked instance itself, so its step must not save that again."""
+        fields = self.watch.accept(names)
+        self.saved.update(field.attname for field in fields)
+
+    def reload(self) -> None:
+        self.writes.flush()
+        self._take(lock_row(self.db, self.bound, type(self.instance), self.key).instance)
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """If the block raises, undo it and keep the steps before it."""
+        self.writes.flush()
+        saved = self.saved.copy()
+        try:
+            with transaction.atomic(using=self.db):
+                yield
+                self.writes.flush()
+        except Exception:
+            self.writes.clear()
+            self.saved = saved
+            if not self.is_lost():
+                self.reload()
+            raise
+
+    def is_lost(self) -> bool:
+        """Whether the database has ended the whole transaction, as MySQL does on a deadlock."""
+        return connections[self.db].needs_rollback
+
+    def copy_to(self, caller: Model) -> None:
+        """Give the caller's instance the state and the fields that steps saved, and no more."""
+        for bound in self.machines:
+            for field in (bound.field, bound.data_field):
+                vars(caller)[field.attname] = getattr(self.instance, field.attname)
+            vars(caller).pop(bound.loaded_key, None)
+        for attname in self.saved:
+            setattr(caller, attname, getattr(self.instance, attname))

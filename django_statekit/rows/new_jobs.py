@@ -1,0 +1,149 @@
+"""Turning the work that a step starts and stops into jobs."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from django.db import IntegrityError, transaction
+from django.db.models import Model
+
+from django_statekit.charts.codecs import ANY_PAYLOAD
+from django_statekit.charts.nodes import Invocation
+from django_statekit.charts.snapshot import Message, Request, Result
+from django_statekit.columns import digest, new_id
+from django_statekit.conf import options
+from django_statekit.db.querysets import write_database
+from django_statekit.middleware import DuplicateJob, placement
+from django_statekit.tables import Job
+
+from . import job_changes
+from .bound_machine import BoundMachine, machine_of
+from .job_functions import invocation_callable
+from .locked_row import LockedRow, require_saved
+from .state_data import StateData, own_data
+
+# A position is the step's version, then a count within the step.
+_PER_STEP = 1 << 20
+_DEFAULTS = {field.attname: field.get_default() for field in Job._meta.local_fields}
+
+
+def new_job(
+    row: LockedRow,
+    bound: BoundMachine,
+    record: StateData,
+    kind: str,
+    name: str,
+    due: datetime,
+    **more: Any,
+) -> Job:
+    values = {
+        "id": new_id(),
+        "machine": bound.label,
+        "object_id": record.object_id,
+        "run": record.run,
+        "model": record.model,
+        "kind": kind,
+        "name": name,
+        "lane": Job.Lane.STEPS if kind == Job.Kind.TIMER else Job.Lane.CALLS,
+        "due_at": due,
+        "created_at": row.now,
+        "data": {},
+        "result": {},
+    }
+    return Job.build(row.db, _DEFAULTS | values | more)
+
+
+def update_jobs(
+    row: LockedRow, bound: BoundMachine, before: StateData, after: StateData, result: Result
+) -> None:
+    """Bring the job table, and `after.jobs`, in line with a step's result."""
+    jobs = after.jobs = before.jobs.copy()
+    for name in result.stopped:
+        if (job_id := jobs.pop(name, None)) is None:
+            continue
+        if name not in before.snapshot.invocations:
+            row.writes.drop_job(UUID(job_id))
+        elif job := row.job(UUID(job_id)):
+            job_changes.abandon(row.writes, job, row.now)
+    for name, due in result.timers:
+        job = new_job(row, bound, after, Job.Kind.TIMER, name, due)
+        jobs[name] = job.id.hex
+        row.writes.add_job(job)
+    for name, request in result.invocations:
+        invocation = bound.machine.chart.invocations[name]
+        jobs[name] = _start(row, bound, after, invocation, request).id.hex
+    if result.outputs or result.messages:
+        for count, job in enumerate(_outgoing(row, bound, after, result)):
+            job.position = after.version * _PER_STEP + count
+            row.writes.add_job(job)
+
+
+def _start(
+    row: LockedRow, bound: BoundMachine, record: StateData, invocation: Invocation, request: Request
+) -> Job:
+    # Every attempt and the compensation get the same arguments, even if the row is deleted.
+    data = request._asdict() | {
+        "context": bound.machine.context_codec.store(record.snapshot.context),
+        "compensates": invocation.definition.compensate is not None,
+    }
+    job = new_job(row, bound, record, Job.Kind.INVOCATION, invocation.name, row.now, data=data)
+    job.queue = invocation.definition.queue or ""
+    if invocation.middleware or options().middleware:
+        work = invocation_callable(bound, job)
+        placed = placement(work.middleware, work.call(row.db, job, row.instance, row.now))
+        job.queue = placed.queue or job.queue
+        if placed.unique_key is not None:
+            job.unique_key = data["unique_key"] = digest(placed.unique_key)
+            if _insert_if_unique(row, job):
+                return job
+            error = DuplicateJob(f'Another live job has the unique key of "{invocation.label}".')
+            vars(job).update(job_changes.failure_of(job, error), unique_key=None)
+    row.writes.add_job(job)
+    return job
+
+
+def _insert_if_unique(row: LockedRow, job: Job) -> bool:
+    row.writes.flush()  # may release the same key
+    try:
+        with transaction.atomic(using=row.db):
+            Job.objects.using(row.db).bulk_create([job])
+    except IntegrityError:
+        return False
+    row.writes.wake_for(job)
+    return True
+
+
+def _outgoing(
+    row: LockedRow, bound: BoundMachine, record: StateData, result: Result
+) -> Iterator[Job]:
+    for output in result.outputs:
+        for listener in bound.machine.listeners.get(output.name, {}).values():
+            data = {
+                "event": output.name,
+                "payload": ANY_PAYLOAD.store(output.payload),
+                "context": bound.machine.context_codec.store(record.snapshot.context),
+            }
+            job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
+            job.queue = listener.queue or ""
+            yield job
+    for message in result.messages:
+        data = _addressed(message)
+        name = f"{data['machine']} {data['row']}"
+        yield new_job(row, bound, record, Job.Kind.MESSAGE, name, row.now, data=data)
+
+
+def _addressed(message: Message) -> dict[str, Any]:
+    if not isinstance(message.row, Model):
+        raise TypeError(f"send_to() takes a model instance, not {type(message.row).__name__}.")
+    target = machine_of(type(message.row), message.field)
+    key = require_saved(target, message.row)
+    return {
+        "machine": target.label,
+        "model": message.row._meta.label_lower,
+        "database": write_database(message.row),
+        "row": str(key),
+        "run": own_data(target, message.row).get("run"),
+        "event": message.event,
+        "payload": ANY_PAYLOAD.store(message.payload),
+    }

@@ -1,0 +1,77 @@
+"""The `<name>_data` column: a snapshot, and what only a row needs beside it."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import Model
+
+from django_statekit.charts import storage
+from django_statekit.charts.snapshot import Snapshot
+
+from .bound_machine import BoundMachine
+
+
+@dataclass(slots=True)
+class StateData:
+    run: str
+    object_id: str
+    model: str  # the label of the class that the row was created as, if that is a subclass
+    version: int  # 0 until the row has started
+    inserted: bool  # Django inserted the row, rather than finding it there
+    value: str  # as the last step left it, whatever the state column says now
+    entered: dict[str, float]  # when each active state was entered, by `entered_key`
+    jobs: dict[str, str]  # the job of each pending timer and invocation, by name
+    snapshot: Snapshot
+
+
+def entered_key(path: str) -> str:
+    # Django's JSON lookups would read a state named "2" as a list index.
+    return f"#{path}"
+
+
+def fresh_data(model: str = "") -> dict[str, Any]:
+    """What an INSERT writes. Whichever locked step comes first starts the row."""
+    return {"format": storage.FORMAT, "run": os.urandom(8).hex(), "version": 0, "model": model}
+
+
+def subclass_label(bound: BoundMachine, instance: Model) -> str:
+    return "" if type(instance) is bound.model else instance._meta.label_lower
+
+
+def own_data(bound: BoundMachine, instance: Model) -> dict[str, Any]:
+    """The row's data. A copy of another row's, made by SQL or a fixture, keeps only its context."""
+    data: dict[str, Any] = getattr(instance, bound.data_field.attname) or {}
+    if "row" in data and data["row"] != bound.object_id(instance):
+        return {"format": data["format"], "context": data.get("context")}
+    return data
+
+
+def read(bound: BoundMachine, instance: Model, value: str | None = None) -> StateData:
+    """Raises `Stranded` if the chart cannot take the row."""
+    data = own_data(bound, instance)
+    if value is None:
+        value = getattr(instance, bound.field.attname) or ""
+    identity = data if "run" in data else fresh_data(subclass_label(bound, instance))
+    return StateData(
+        identity["run"],
+        data.get("row") or bound.object_id(instance),
+        identity.get("model", ""),
+        identity["version"],
+        "run" in data,
+        data.get("value", ""),
+        data.get("entered", {}),
+        data.get("jobs", {}),
+        storage.load(bound.machine, value, data, instance),
+    )
+
+
+def to_data(bound: BoundMachine, record: StateData) -> dict[str, Any]:
+    data = storage.dump(bound.machine, record.snapshot)
+    data["run"], data["row"] = record.run, record.object_id
+    data["version"], data["entered"] = record.version, record.entered
+    if record.model:
+        data["model"] = record.model
+    if record.jobs:
+        data["jobs"] = record.jobs
+    return data

@@ -1,0 +1,114 @@
+"""Steps that jobs cause on a locked row: timers, and the results of invocations."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import datetime
+from functools import partial
+from uuid import UUID
+
+from django_statekit import metrics
+from django_statekit.charts.definition import SYSTEM
+from django_statekit.tables import Job
+
+from . import job_changes
+from .access import identify
+from .bound_machine import BoundMachine
+from .locked_row import LockedRow
+from .new_jobs import new_job
+from .write_step import Cause, write_step
+
+CATCH_UP_LIMIT = 100
+
+
+def fire_overdue(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bool:
+    """Fire the row's due timers in order, and say whether there were any.
+
+    With `contain`, a step that raises is undone and noted on its job, and the rest go on.
+    """
+    tried = False
+    for _ in range(CATCH_UP_LIMIT):
+        if not (found := _next_overdue(row, bound)):
+            break
+        tried = True
+        due, job = found
+        if earlier := _result_before(row, bound, due):
+            apply_result(row, bound, earlier, contain=contain)
+        else:
+            _run_step(row, job, partial(_fire, row, bound, job.name, due), contain)
+    return tried
+
+
+def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> Job | None:
+    """A call that ended in time does not lose to a timer because workers lag."""
+    record = row.record(bound)
+    for name in sorted(record.snapshot.invocations.keys() & bound.machine.chart.invocations):
+        job = row.job(UUID(record.jobs[name]))
+        is_ready = job and job.lane == Job.Lane.STEPS and not job.step_failures
+        if job and is_ready and job.due_at and job.due_at < deadline:
+            return job
+    return None
+
+
+def _next_overdue(row: LockedRow, bound: BoundMachine) -> tuple[datetime, Job] | None:
+    record = row.record(bound)
+    for due, name in record.snapshot.pending_timers():
+        if due > row.now:
+            break
+        if name not in bound.machine.chart.timers:
+            continue
+        job_id = UUID(record.jobs[name])
+        job = row.job(job_id)
+        if job is None:
+            # The row is the truth, and a job is only its reminder.
+            job = row.jobs[job_id] = new_job(
+                row, bound, record, Job.Kind.TIMER, name, due, id=job_id
+            )
+            row.writes.add_job(job)
+        backing_off = job.step_failures and (job.due_at is None or job.due_at > row.now)
+        if not backing_off:
+            return due, job
+    return None
+
+
+def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None:
+    machine = bound.machine
+    result = machine.fire(row.record(bound).snapshot, name, instance=row.instance, now=row.now)
+    write_step(row, bound, result, Cause(machine.chart.timers[name].event, identify(SYSTEM)))
+    if metrics.is_collecting():
+        late = (row.now - due).total_seconds()
+        row.writes.after_commit(partial(metrics.timer_lateness, machine.name, late))
+
+
+def apply_result(row: LockedRow, bound: BoundMachine, job: Job, *, contain: bool) -> None:
+    _run_step(row, job, partial(_finish, row, bound, job), contain)
+
+
+def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:
+    machine = bound.machine
+    invocation = machine.chart.invocations[job.name]
+    failed = job.effect != Job.Effect.DONE
+    stored = job.result["error" if failed else "value"]
+    snapshot = row.record(bound).snapshot
+    result = machine.finish(
+        snapshot, job.name, stored, failed=failed, instance=row.instance, now=row.now
+    )
+    if failed and not result.handled:
+        job_changes.fail(row.writes, job, lane=Job.Lane.CALLS)
+        return
+    if not (failed and job.effect):
+        # Otherwise an attempt may have taken effect, so the commit abandons and compensates it.
+        job_changes.finish(row.writes, job, Job.Status.APPLIED)
+    event = invocation.error_event if failed else invocation.done_event
+    write_step(row, bound, result, Cause(event, identify(SYSTEM), stored))
+
+
+def _run_step(row: LockedRow, job: Job, step: Callable[[], None], contain: bool) -> None:
+    row.reload_if_stale()
+    try:
+        with row.savepoint() if contain else nullcontext():
+            step()
+    except Exception as error:
+        if not contain or row.is_lost():
+            raise
+        if restored := row.job(job.id):
+            job_changes.step_raised(row.writes, restored, row.now, error)

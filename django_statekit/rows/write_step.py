@@ -1,0 +1,203 @@
+"""The one path by which a step reaches the database: state, history and jobs together."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+from django.utils import timezone
+
+from django_statekit import metrics
+from django_statekit.charts import adopt_and_force, limits
+from django_statekit.charts.codecs import ANY_PAYLOAD
+from django_statekit.charts.errors import NeverSettles, Stranded, Unstorable
+from django_statekit.charts.machine import CREATED
+from django_statekit.charts.nodes import INTERNAL
+from django_statekit.charts.snapshot import Result
+from django_statekit.charts.values import conceal, decode
+from django_statekit.columns import new_id
+from django_statekit.signals import post_transition, pre_transition
+from django_statekit.tables import Actor, Entry
+
+from .access import NOBODY
+from .bound_machine import BoundMachine, machines_of
+from .locked_row import LockedRow
+from .new_jobs import update_jobs
+from .save_row import save_step
+from .state_data import StateData, entered_key, to_data
+
+_ID_LENGTH = 255
+
+
+@dataclass(slots=True)
+class Cause:
+    """What history says about a step."""
+
+    event: str
+    actor: Actor
+    stored_payload: Any = None
+    reason: str = ""
+    key_hash: str | None = None
+    request_hash: str = ""
+
+
+def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause) -> Entry:
+    """Write a step, then apply the events that its actions sent to the same row."""
+    instance, before = row.instance, row.record(bound)
+    row.stepped = True
+    after = _next_record(row, bound, before, result, before.version + 1)
+    entry = _entry(row, bound, before, after, result, cause)
+    row.writes.add_entry(entry)
+    is_transition = cause.event not in (CREATED, adopt_and_force.ADOPTED)
+    if is_transition and (
+        pre_transition.receivers or post_transition.receivers or metrics.is_collecting()
+    ):
+        _announce(row, bound, entry)
+    if instance.pk is None:
+        row.records[bound] = after  # An action deleted the row. Its history and outputs remain.
+        return entry
+    machines = machines_of(type(instance))
+    for each in machines:
+        each.field.refuse_assignment(instance, row.db)  # type: ignore[attr-defined]
+    _write(row, bound, after, quiet=not is_transition)
+    for each in machines:
+        # The save may have given a followed field its value.
+        if each.deadline_fields and (each is bound or each.deadline_fields & row.saved):
+            with suppress(Stranded):
+                fit_to_chart(row, each)
+    row.is_stale |= cause.event != adopt_and_force.ADOPTED
+    if row.queued and not row.draining:
+        _drain(row)
+    return entry
+
+
+def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
+    """Start a row that has not started, and fit one that has to today's chart and fields."""
+    machine, record = bound.machine, row.record(bound)
+    snapshot = record.snapshot
+    configuration = snapshot.configuration
+    if not record.version:
+        if len(record.object_id) > _ID_LENGTH:
+            raise Unstorable(f"The key of {row} is longer than the limit of {_ID_LENGTH}.")
+        if record.inserted and configuration is machine.configurations.initial:
+            result = machine.start(instance=row.instance, now=row.now)
+            write_step(row, bound, result, Cause(CREATED, NOBODY))
+            return
+    column = getattr(row.instance, bound.field.attname)
+    moved = not record.version or not column == record.value == configuration.value
+    if (
+        snapshot.timers.keys() == configuration.timer_names
+        and not moved
+        and not bound.deadline_fields
+    ):
+        return
+    entered = {key[1:]: datetime.fromtimestamp(at, UTC) for key, at in record.entered.items()}
+    result = adopt_and_force.catch_up(machine, snapshot, entered, row.instance, row.now)
+    if moved:
+        event = CREATED if record.inserted and not record.version else adopt_and_force.ADOPTED
+        write_step(row, bound, result, Cause(event, NOBODY))
+    elif result.snapshot.timers != snapshot.timers:
+        _write(row, bound, _next_record(row, bound, record, result, record.version), quiet=True)
+
+
+def _next_record(
+    row: LockedRow, bound: BoundMachine, before: StateData, result: Result, version: int
+) -> StateData:
+    snapshot, now = result.snapshot, row.now.timestamp()
+    value, entered, again = snapshot.configuration.value, {}, set(result.entered)
+    for node in snapshot.configuration.nodes:
+        key = entered_key(node.path)
+        entered[key] = now if node in again else before.entered.get(key, now)
+    room = bound.field.max_length
+    if room and len(value) > room:
+        raise Unstorable(
+            f'{row} would be in "{value}", which is longer than the max_length of '
+            f"{room}. Raise it on the StateField."
+        )
+    identity = (before.run, before.object_id, before.model)
+    after = StateData(*identity, version, before.inserted, value, entered, before.jobs, snapshot)
+    if result.stopped or result.timers or result.invocations or result.outputs or result.messages:
+        update_jobs(row, bound, before, after, result)
+    return after
+
+
+def _write(row: LockedRow, bound: BoundMachine, record: StateData, *, quiet: bool) -> None:
+    data = to_data(bound, record)
+    row.records[bound] = record
+    row.saved.update(save_step(bound, row.watch, row.writes, record.value, data, quiet=quiet))
+
+
+def _entry(
+    row: LockedRow,
+    bound: BoundMachine,
+    before: StateData,
+    after: StateData,
+    result: Result,
+    cause: Cause,
+) -> Entry:
+    stayed = outputs = None
+    if result.entered and before.entered:
+        stayed = max(row.now.timestamp() - max(before.entered.values()), 0.0)
+    if result.outputs:
+        outputs = [[name, decode(conceal(ANY_PAYLOAD.store(p)))] for name, p in result.outputs]
+    values = {
+        "id": new_id(),
+        "machine": bound.label,
+        "object_id": after.object_id,
+        "run": after.run,
+        "version": after.version,
+        "event": cause.event,
+        "source": before.value,
+        "target": after.value,
+        "payload": cause.stored_payload and decode(conceal(cause.stored_payload)),
+        "outputs": outputs,
+        "reason": cause.reason,
+        "key_hash": cause.key_hash,
+        "request_hash": cause.request_hash,
+        "stayed": stayed,
+        "created_at": row.now if settings.USE_TZ else _local(row.now),
+    }
+    values["actor_kind"], values["actor_key"], values["actor_label"] = cause.actor
+    return Entry.build(row.db, values)
+
+
+def _local(moment: datetime) -> datetime:
+    return timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+def _announce(row: LockedRow, bound: BoundMachine, entry: Entry) -> None:
+    model, machine = type(row.instance), bound.machine
+    details = {
+        "instance": row.instance,
+        "field": bound.name,
+        "entry": entry,
+        "event": entry.event,
+        "source": entry.source,
+        "target": entry.target,
+    }
+    if pre_transition.has_listeners(model):
+        pre_transition.send(model, **details)
+    if post_transition.has_listeners(model):
+        row.writes.after_commit(partial(post_transition.send_robust, model, **details))
+    if metrics.is_collecting():
+        # A wildcard takes names without limit, and a metric's labels must be few.
+        is_named = entry.event in machine.events or entry.event.startswith(INTERNAL)
+        label = entry.event if is_named else "*"
+        row.writes.after_commit(partial(metrics.transition, machine.name, label))
+
+
+def _drain(row: LockedRow) -> None:
+    row.draining = True
+    try:
+        for _ in range(limits.STEPS_PER_EVENT):
+            if not row.queued:
+                return
+            row.run_next()
+    finally:
+        row.draining = False
+    raise NeverSettles(
+        f"{row} did not settle within {limits.STEPS_PER_EVENT} steps: its actions keep sending it "
+        f'events, now in "{row.record(row.bound).value}". Add a guard to the send that loops.'
+    )

@@ -1,1 +1,0 @@
-"""Applying steps to locked rows, and running the jobs that they leave."""

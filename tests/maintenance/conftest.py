@@ -1,0 +1,37 @@
+from io import StringIO
+
+import pytest
+from django.core.management import call_command
+
+from django_statekit.db import querysets
+
+from .project import new_project
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    """So that a few rows are enough to cross every boundary."""
+    monkeypatch.setattr(querysets, "PAGE", 3)
+    monkeypatch.setattr(querysets, "CHUNK", 2)
+
+
+@pytest.fixture
+def statekit():
+    """Runs a subcommand on the default database. What it printed is also kept in `.output`."""
+
+    def run(subcommand, *args, **options):
+        out = StringIO()
+        try:
+            options = {"database": "default", "stdout": out, **options}
+            call_command("statekit", subcommand, *map(str, args), **options)
+        finally:
+            run.output = out.getvalue()
+        return run.output
+
+    return run
+
+
+@pytest.fixture
+def project(tmp_path, django_db_blocker):
+    with django_db_blocker.unblock(), new_project(tmp_path) as project:
+        yield project
