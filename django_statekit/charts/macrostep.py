@@ -12,7 +12,7 @@ from .configuration import ALWAYS, Configuration, Plan
 from .definition import At
 from .errors import ChartError, NeverSettles
 from .nodes import Invocation, Timer, Transition, owner_of
-from .snapshot import Request, Result, Snapshot, TimerState
+from .snapshot import InvocationState, Result, Snapshot, TimerState
 from .step import PendingWork, Refuse, Step
 
 
@@ -129,7 +129,7 @@ class Macrostep(Step):
         return (self._work or self._before).timers
 
     @property
-    def invocations(self) -> Mapping[str, Request]:
+    def invocations(self) -> Mapping[str, InvocationState]:
         return (self._work or self._before).invocations
 
     def _own_work(self) -> PendingWork:
@@ -148,7 +148,7 @@ class Macrostep(Step):
         for invocation in invocations:
             given = invocation.definition.input
             stored = ANY_PAYLOAD.store(given(self) if callable(given) else given)
-            request = Request(self.event, self._stored_payload, stored)
+            request = InvocationState(self.event, self._stored_payload, stored)
             self._own_work().invocations[invocation.name] = request
 
     def stop_work(self, paths: frozenset[str]) -> None:

@@ -25,7 +25,7 @@ class TimerState(NamedTuple):
         return None if self.fired else self.due
 
 
-class Request(NamedTuple):
+class InvocationState(NamedTuple):
     """What an invocation was started with. `payload` and `input` are in their stored form."""
 
     event: str
@@ -59,7 +59,7 @@ class Snapshot:
         context: Any,
         history: Memory,
         timers: Mapping[str, TimerState],
-        invocations: Mapping[str, Request],
+        invocations: Mapping[str, InvocationState],
     ) -> None:
         self.configuration = configuration
         self.context = context
@@ -135,7 +135,7 @@ class Result:
     snapshot: Snapshot
     stopped: Sequence[str] = ()
     timers: Sequence[tuple[str, datetime]] = ()
-    invocations: Sequence[tuple[str, Request]] = ()
+    invocations: Sequence[tuple[str, InvocationState]] = ()
     outputs: Sequence[Output] = ()
     messages: Sequence[Message] = ()
     entered: Sequence[Node] = ()

@@ -13,7 +13,7 @@ from .codecs import ANY_PAYLOAD
 from .errors import ChartError, NeverSettles
 from .names import name_problem, plain
 from .nodes import Node
-from .snapshot import Message, Output, Request, Snapshot, TimerState, is_active
+from .snapshot import InvocationState, Message, Output, Snapshot, TimerState, is_active
 
 if TYPE_CHECKING:
     from .machine import BaseMachine
@@ -33,7 +33,7 @@ class PendingWork(NamedTuple):
     """A step's own copy of a snapshot's pending work."""
 
     timers: dict[str, TimerState]
-    invocations: dict[str, Request]
+    invocations: dict[str, InvocationState]
 
 
 class Step:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from .codecs import describe, errors_by_field
 from .errors import Stranded
 from .refusals import subject
-from .snapshot import Request, Snapshot, TimerState
+from .snapshot import InvocationState, Snapshot, TimerState
 
 if TYPE_CHECKING:
     from .machine import BaseMachine
@@ -63,7 +63,7 @@ def load(
     for name, (due, fired) in stored.get("timers", {}).items():
         timers[name] = TimerState(due and datetime.fromisoformat(due), fired)
     for name, parts in stored.get("invocations", {}).items():
-        invocations[name] = Request(*parts)
+        invocations[name] = InvocationState(*parts)
     return Snapshot(configuration, context, stored.get("history", {}), timers, invocations)
 
 

@@ -14,7 +14,7 @@ from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 from django_statekit.charts.attempts import attempt
-from django_statekit.charts.snapshot import Request, Result
+from django_statekit.charts.snapshot import InvocationState, Result
 from django_statekit.charts.values import decode
 from django_statekit.middleware import (
     Call,
@@ -268,7 +268,7 @@ class MemoryJobs:
                 DuplicateJob(f'Another live job has the key of "{job.call.name}".')
             )
 
-    def _invocation(self, name: str, asked: Request, context: Any) -> MemoryJob:
+    def _invocation(self, name: str, asked: InvocationState, context: Any) -> MemoryJob:
         known = self._machine.chart.invocations[name]
         payload = self._machine.load_payload(asked.event, asked.payload)
         call = self._call(

@@ -14,7 +14,7 @@ from asgiref.sync import async_to_sync
 
 from django_statekit import metrics
 from django_statekit.retry import DeadlineExceeded
-from django_statekit.retry.loop import record_failure, record_success
+from django_statekit.retry.policy import record_failure, record_success
 
 from .call import Call, Middleware, Notes
 from .errors import CircuitOpen, original

@@ -11,8 +11,7 @@ from .errors import (
     RetryAfter,
     Throttled,
 )
-from .loop import Attempt
-from .policy import Retry
+from .policy import Attempt, Retry
 from .throttle import Throttle
 
 __all__ = [

@@ -1,12 +1,18 @@
-"""The retry policy and its decision."""
+"""The retry policy, its decision, and the loop that retries in this process."""
 
+from __future__ import annotations
+
+import asyncio
 import functools
 import inspect
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, Self, TypeVar, cast
+
+from django_statekit import metrics
 
 from .backoff import Backoff, Exponential
 from .durations import LONGEST_DELAY, as_timedelta
@@ -22,7 +28,6 @@ from .errors import (
     check_errors,
     matches,
 )
-from .loop import AsyncLoop, Attempt, Loop
 from .throttle import Throttle
 
 P = ParamSpec("P")
@@ -93,10 +98,18 @@ class Retry:
         return self.deadline is not None and elapsed > as_timedelta(self.deadline)
 
     def __iter__(self) -> Iterator[Attempt]:
-        return iter(Loop(self))
+        attempt = Attempt(self)
+        yield attempt
+        while (wait := attempt._next_wait()) is not None:
+            if self.cancel is None:
+                time.sleep(wait)
+            else:
+                self.cancel.wait(wait)
+            attempt = Attempt(self, attempt)
+            yield attempt
 
     def __aiter__(self) -> AsyncIterator[Attempt]:
-        return AsyncLoop(self)
+        return _AsyncAttempts(self)
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` until it succeeds, and return its value."""
@@ -138,3 +151,75 @@ class Retry:
             return self.call(fn, *args, **kwargs)
 
         return retried
+
+
+def record_success(policy: Retry, machine: str, name: str) -> None:
+    if policy.throttle is not None:
+        policy.throttle.earn()
+    metrics.attempts(machine, name, "attempts", "successes")
+
+
+def record_failure(gave_up: GaveUp | None, machine: str, name: str) -> None:
+    metrics.attempts(machine, name, "attempts", "failures")
+    if isinstance(gave_up, Throttled):
+        metrics.attempts(machine, name, "throttles")
+    elif isinstance(gave_up, RetriesExhausted | DeadlineExceeded):
+        metrics.attempts(machine, name, "exhaustions")
+
+
+class Attempt:
+    """One turn of `for attempt in policy:`. Put the work inside `with attempt:`."""
+
+    def __init__(self, policy: Retry, previous: Attempt | None = None) -> None:
+        if policy.cancel is not None and policy.cancel.is_set():
+            cause = previous._error if previous else None
+            raise Cancelled("The call was cancelled before its next attempt.") from cause
+        self.number: int = previous.number + 1 if previous else 1
+        self._first_started: float = previous._first_started if previous else time.monotonic()
+        self._policy = policy
+        self._ended = False
+        self._error: Exception | None = None
+        self._wait: float | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        # Decided here, since a `return` in the block never resumes the loop.
+        self._ended, policy = True, self._policy
+        if error is None:
+            record_success(policy, "", policy.name)
+        if not isinstance(error, Exception):
+            return False
+        elapsed = timedelta(seconds=time.monotonic() - self._first_started)
+        decision = policy.decide(error, self.number, elapsed)
+        record_failure(decision if isinstance(decision, GaveUp) else None, "", policy.name)
+        if isinstance(decision, GaveUp):
+            raise decision
+        if decision is None:
+            return False
+        self._error, self._wait = error, decision.total_seconds()
+        return True
+
+    def _next_wait(self) -> float | None:
+        """The seconds until the next attempt, or None if this one was the last."""
+        if not self._ended:
+            raise RuntimeError(
+                "A retry loop cannot tell how its attempt ended. Put the work in `with attempt:`."
+            )
+        return self._wait
+
+
+class _AsyncAttempts(AsyncIterator[Attempt]):
+    # A class, because an async generator that is left by `return` needs closing.
+    def __init__(self, policy: Retry) -> None:
+        self._policy = policy
+        self._attempt: Attempt | None = None
+
+    async def __anext__(self) -> Attempt:
+        if self._attempt:
+            if (wait := self._attempt._next_wait()) is None:
+                raise StopAsyncIteration
+            await asyncio.sleep(wait)
+        self._attempt = Attempt(self._policy, self._attempt)
+        return self._attempt

@@ -10,7 +10,7 @@ from django.db.models import Model
 
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.nodes import Invocation
-from django_statekit.charts.snapshot import Message, Request, Result
+from django_statekit.charts.snapshot import InvocationState, Message, Result
 from django_statekit.columns import digest, new_id
 from django_statekit.conf import options
 from django_statekit.db.querysets import write_database
@@ -80,7 +80,11 @@ def update_jobs(
 
 
 def _start(
-    row: LockedRow, bound: BoundMachine, record: StateData, invocation: Invocation, request: Request
+    row: LockedRow,
+    bound: BoundMachine,
+    record: StateData,
+    invocation: Invocation,
+    request: InvocationState,
 ) -> Job:
     # Every attempt and the compensation get the same arguments, even if the row is deleted.
     data = request._asdict() | {

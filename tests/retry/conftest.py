@@ -18,6 +18,6 @@ def waits(monkeypatch):
     async def sleep(seconds):
         slept.append(seconds)
 
-    monkeypatch.setattr("django_statekit.retry.loop.time", Time)
+    monkeypatch.setattr("django_statekit.retry.policy.time", Time)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     return slept

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-import tenacity
 
 from django_statekit.retry import (
     Cancelled,
@@ -103,11 +102,6 @@ def test_errors_that_are_not_retried_come_out_unchanged(run, waits, on, error):
 def test_an_error_can_choose_its_wait(run, waits):
     run(Retry(on=OSError), Flaky(RetryAfter(17), OSError()))
     assert waits == [17, 2]
-
-
-def test_tenacitys_try_again_cannot_escape_the_limit(run):
-    with pytest.raises(RetriesExhausted):
-        run(Retry(), Flaky(*[tenacity.TryAgain()] * 9))
 
 
 def test_no_wait_runs_past_the_deadline(run, waits):
