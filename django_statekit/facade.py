@@ -15,11 +15,10 @@ from .rows.bound_machine import (
     machines_of,
 )
 from .rows.bulk import BulkResult, send_to_all
-from .rows.locked_row import LockedRow
-from .rows.send import REASON_LENGTH, SendRequest, under_lock
+from .rows.locked_row import LockedRow, run_or_queue
+from .rows.send import REASON_LENGTH, SendRequest
 from .rows.state_data import entered_key, own_data
-from .rows.timers_and_results import fire_overdue
-from .rows.write_step import fit_to_chart
+from .rows.timers_and_results import catch_up
 
 __all__ = [
     "DISCARDED",
@@ -34,11 +33,10 @@ __all__ = [
     "all_machines",
     "all_rows",
     "candidate_databases",
+    "catch_up",
     "clock",
     "discard_job",
     "entered_key",
-    "fire_overdue",
-    "fit_to_chart",
     "is_served",
     "key_chunks",
     "machine_by_label",
@@ -47,8 +45,8 @@ __all__ = [
     "own_data",
     "public_events",
     "retry_job",
+    "run_or_queue",
     "send_to_all",
     "stuck",
-    "under_lock",
     "write_database",
 ]

@@ -18,7 +18,7 @@ from .jobs import worker
 from .jobs.databases import candidate_databases, is_served
 from .rows.bound_machine import machine_of
 from .rows.force import force
-from .rows.send import under_lock
+from .rows.locked_row import run_or_queue
 from .tables import Job
 
 __all__ = ["place", "virtual_time"]
@@ -74,5 +74,5 @@ def place(instance: M, state: str, *, context: Any = None, field: str | None = N
         settle=False,
         context=context,
     )
-    under_lock(write_database(instance), bound, instance, work)
+    run_or_queue(write_database(instance), bound, instance, work)
     return instance

@@ -40,7 +40,7 @@ _CAUSES = 8
 class _AdminSendRequest(SendRequest):
     allows: Callable[[Model], bool]
 
-    def deliver(self, row: LockedRow) -> Entry | Exception:
+    def deliver(self, row: LockedRow) -> Entry:
         if not self.allows(row.instance):
             raise access.not_permitted(self.bound.machine, self.event, self.actor, row.instance)
         return SendRequest.deliver(self, row)

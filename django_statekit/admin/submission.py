@@ -21,10 +21,9 @@ from django_statekit.charts.errors import EventRefused, Stranded
 from django_statekit.facade import (
     LockedRow,
     all_rows,
-    fire_overdue,
-    fit_to_chart,
+    catch_up,
     machines_of,
-    under_lock,
+    run_or_queue,
     write_database,
 )
 from django_statekit.logs import log_error
@@ -115,7 +114,7 @@ class Submission:
         problem = ""
         with transaction.atomic(using=db):
             try:
-                is_current = under_lock(db, self.button.bound, row, self._catch_up)
+                is_current = bool(run_or_queue(db, self.button.bound, row, self._catch_up))
             except ObjectDoesNotExist:
                 if all_rows(type(row), db).filter(pk=row.pk).exists():
                     raise
@@ -133,17 +132,13 @@ class Submission:
     def _catch_up(self, row: LockedRow) -> bool:
         """Fire overdue timers, and say whether the row is still as the page showed it."""
         bound = self.button.bound
-        locked = Handle(bound, row.instance)
         # A step of any machine may have written to a field that the form would write back.
         watched = machines_of(type(row.instance)) if self.editable else [bound]
         if any(is_stale(self.request, Handle(each, row.instance)) for each in watched):
             return False
         with suppress(Stranded):
             if self.button.event != FORCED:
-                fit_to_chart(row, bound)
-                started = locked.version
-                fire_overdue(row, bound)
-                return row.record(bound).version == started
+                return not catch_up(row, bound)
         return True
 
     def _save_edits(self) -> None:

@@ -25,12 +25,15 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
 
 
-def pages(rows: QuerySet[Any], key: Sequence[str], *columns: Any) -> Iterator[list[Any]]:
+def pages(
+    rows: QuerySet[Any], key: Sequence[str], *columns: Any, size: int = 0
+) -> Iterator[list[Any]]:
     """Tuples of the key's columns and then `columns`, in order of a unique, indexed key."""
+    size = size or PAGE
     rest = rows = _ascending(rows, *key).values_list(*key, *columns)
-    while page := list(rest[:PAGE]):
+    while page := list(rest[:size]):
         yield page
-        if len(page) < PAGE:
+        if len(page) < size:
             return
         last = dict(zip(key, page[-1], strict=False))
         later = Q(**{f"{key[-1]}__gt": last[key[-1]]})

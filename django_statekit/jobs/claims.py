@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from uuid import UUID
 
 from django.db.models import Model
@@ -24,10 +25,8 @@ from django_statekit.rows.job_functions import (
     invocation_callable,
     listener_callable,
 )
-from django_statekit.rows.locked_row import LockedRow
 from django_statekit.rows.pending_writes import PendingWrites
-from django_statekit.rows.timers_and_results import fire_overdue
-from django_statekit.rows.write_step import fit_to_chart
+from django_statekit.rows.timers_and_results import catch_up
 from django_statekit.tables import Job
 
 from . import ordering
@@ -84,10 +83,7 @@ def _put_off(db: str, job_id: UUID, error: Exception) -> None:
 
 
 def _catch_up(db: str, bound: BoundMachine, instance: Model) -> None:
-    def work(row: LockedRow) -> None:
-        fit_to_chart(row, bound)
-        fire_overdue(row, bound)
-
+    work = partial(catch_up, bound=bound)
     Batch(db, bound, type(instance), work).run([bound.key_of(instance)])
 
 

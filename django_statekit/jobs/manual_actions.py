@@ -1,20 +1,20 @@
 """Retrying or discarding a job by hand."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import datetime
 from typing import Any
 
 from django.core.exceptions import ObjectDoesNotExist
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError
 
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.snapshot import Result, Snapshot, TimerState
-from django_statekit.db import select_sql
 from django_statekit.rows import job_changes
 from django_statekit.rows.access import identify
 from django_statekit.rows.bound_machine import machine_by_label
-from django_statekit.rows.locked_row import LockedRow, lock_row
+from django_statekit.rows.locked_row import LockedRow, locked
 from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.rows.send import checked_reason
 from django_statekit.rows.write_step import Cause, write_step
@@ -71,29 +71,27 @@ def _act_on(
     seen: Job, change: Callable[[PendingWrites, Job, datetime], None], cause: Cause
 ) -> None:
     db = seen._state.db or "default"
-    with transaction.atomic(using=db):
-        row = _row_of(db, seen)
-        writes = row.writes if row else PendingWrites(db)
-        found, now = select_sql.select(db, Job, Job._meta.pk, [seen.id], "wait")
+    with ExitStack() as locks:
+        row = _lock_row_of(locks, db, seen)
+        writes, found, now = locks.enter_context(job_changes.locked_jobs(db, [seen.id], "wait"))
         if not found or found[0].status in Job.FINISHED:
             raise JobRefused(f"The {seen} has already finished.")
         if (job := found[0]).token:
             raise JobRefused(f"The {job} is running. Wait for it to return or for its timeout.")
-        change(writes, job, now)
+        change(row.writes if row else writes, job, now)
         if row:
             cause.stored_payload = {"kind": job.kind, "name": job.name, "job": job.id.hex}
-            with row:
-                write_step(row, row.bound, _after(row, job, cause), cause)
-        writes.flush()
+            write_step(row, row.bound, _after(row, job, cause), cause)
     ordering.release_next(db, job)
 
 
-def _row_of(db: str, job: Job) -> LockedRow | None:
+def _lock_row_of(locks: ExitStack, db: str, job: Job) -> LockedRow | None:
     """The job's row, locked, if it still has a history to write in."""
     if (bound := machine_by_label(job.machine)) is None:
         return None
     try:
-        row = lock_row(db, bound, bound.subclass(job.model), bound.key_from(job.object_id))
+        model, key = bound.subclass(job.model), bound.key_from(job.object_id)
+        row = locks.enter_context(locked(db, bound, model, key))
         return row if row.record(bound).run == job.run else None
     except (ObjectDoesNotExist, Stranded):
         return None

@@ -2,17 +2,13 @@
 
 from datetime import timedelta
 
-from django.core.exceptions import ObjectDoesNotExist
-from django.db import connections
-
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import EventRefused, Stranded
-from django_statekit.db.transaction import Transaction
 from django_statekit.middleware import Call
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
 from django_statekit.rows.job_changes import STEP_RETRY, Undeliverable
 from django_statekit.rows.job_functions import JobFunction, Missing
-from django_statekit.rows.locked_row import lock_row
+from django_statekit.rows.locked_row import locked
 from django_statekit.rows.send import SendRequest
 from django_statekit.rows.state_data import own_data
 from django_statekit.tables import Job
@@ -28,19 +24,12 @@ def message_callable(sender: BoundMachine, job: Job) -> JobFunction:
     db, model = address["database"], target.subclass(address["model"])
 
     def deliver(call: Call) -> None:
-        send_request = SendRequest(target, address["event"], call.payload, SYSTEM, call.key)
-        with Transaction(connections[db]):
-            try:
-                row = lock_row(db, target, model, target.key_from(address["row"]))
-            except ObjectDoesNotExist as gone:
-                raise Undeliverable(str(gone)) from None
+        request = SendRequest(target, address["event"], call.payload, SYSTEM, call.key)
+        key = target.key_from(address["row"])
+        with locked(db, target, model, key, missing=Undeliverable) as row:
             if address["run"] not in (None, own_data(target, row.instance).get("run")):
                 raise Undeliverable(f"{row} was deleted, and its key is now another row's.")
-            with row:
-                outcome = send_request.deliver(row)
-            row.writes.flush(last=True)
-        if isinstance(outcome, Exception):
-            raise outcome
+            request.deliver(row)
 
     def deliver_once(call: Call) -> None:
         try:

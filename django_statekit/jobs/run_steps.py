@@ -9,15 +9,13 @@ from uuid import UUID
 from django.db.models import Model
 
 from django_statekit.charts.errors import Stranded
-from django_statekit.db import select_sql
 from django_statekit.db.querysets import all_rows
 from django_statekit.rows import job_changes
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
 from django_statekit.rows.locked_row import LockedRow
 from django_statekit.rows.pending_writes import PendingWrites
-from django_statekit.rows.timers_and_results import apply_result, fire_overdue
-from django_statekit.rows.write_step import fit_to_chart
+from django_statekit.rows.timers_and_results import apply_result, catch_up
 from django_statekit.tables import Job
 
 
@@ -77,13 +75,14 @@ class _Group:
         self.db = db
         self.bound = bound
         self.ids: dict[object, list[UUID]] = defaultdict(list)
-        self.jobs: dict[UUID, Job | None] = {}
         for candidate in candidates:
             self.ids[bound.key_from(candidate.object_id)].append(candidate.id)
 
     def run(self, model: type[Model], keys: Sequence[object] | None = None) -> int:
         keys = list(self.ids) if keys is None else keys
-        self.batch = Batch(self.db, self.bound, model, self.work, self.read_jobs, "skip")
+        self.batch = Batch(
+            self.db, self.bound, model, self.work, self.with_jobs, self.ids.get, "skip"
+        )
         outcomes = self.batch.run(keys)
         done = 0
         for key, outcome in outcomes.items():
@@ -113,22 +112,15 @@ class _Group:
                 lambda w, job, now: job_changes.step_raised(w, job, now, error),
             )
 
-    def read_jobs(self, keys: list[object]) -> list[object]:
+    def with_jobs(self, keys: list[object]) -> list[object]:
         # On MySQL a key that differs only by case finds a row that has no jobs here.
-        keys = [key for key in keys if key in self.ids]
-        ids = [job_id for key in keys for job_id in self.ids[key]]
-        found = select_sql.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
-        self.jobs |= dict.fromkeys(ids)
-        self.jobs |= {job.id: job for job in found}
-        return keys
+        return [key for key in keys if key in self.ids]
 
     def work(self, row: LockedRow) -> None:
-        row.jobs = {job_id: self.jobs.pop(job_id) for job_id in self.ids[row.key]}
         bound, contain = self.bound, self.batch.alone
         chart = bound.machine.chart
         waiting = set(row.record(bound).jobs.values())
-        fit_to_chart(row, bound)
-        fire_overdue(row, bound, contain=contain)
+        catch_up(row, bound, contain=contain)
         for job_id in self.ids[row.key]:
             record = row.record(bound)
             is_current = job_id.hex in record.jobs.values()

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
 from django_statekit import metrics
 from django_statekit.conf import options
 from django_statekit.db import clock
-from django_statekit.db.querysets import CHUNK
+from django_statekit.db.querysets import CHUNK, pages
 from django_statekit.rows.pending_writes import Wake
 from django_statekit.tables import Job
 
@@ -56,17 +56,11 @@ class DueJobScan:
         return self
 
     def _pages(self, now: datetime, size: int) -> Iterator[list[Candidate]]:
-        jobs = _lane(self.db, self.lane).filter(due_at__lte=now).order_by("due_at", "id")
+        jobs = _lane(self.db, self.lane).filter(due_at__lte=now)
         if self.queue is not None and self.lane == Job.Lane.CALLS:
             jobs = jobs.filter(queue=self.queue)
-        rest = jobs
-        while page := [Candidate(*row) for row in rest.values_list(*Candidate._fields)[:size]]:
-            yield page
-            if len(page) < size:
-                return
-            last = page[-1]
-            later = Q(due_at__gt=last.due_at) | Q(id__gt=last.id)
-            rest = jobs.filter(later, due_at__gte=last.due_at)
+        for page in pages(jobs, ["due_at", "id"], *Candidate._fields[2:], size=size):
+            yield [Candidate(job_id, due_at, *row) for due_at, job_id, *row in page]
 
 
 def run_round(db: str) -> int:

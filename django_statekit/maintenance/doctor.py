@@ -18,7 +18,7 @@ from django_statekit.charts.definition import At
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.snapshot import Snapshot
 from django_statekit.conf import options
-from django_statekit.db import clock, select_sql
+from django_statekit.db import clock
 from django_statekit.db.querysets import all_rows, pages
 from django_statekit.jobs.broker import SWEEP_TASK
 from django_statekit.jobs.heartbeat import last_beat
@@ -27,9 +27,7 @@ from django_statekit.logs import log_error
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.rows.job_changes import RECHECK
-from django_statekit.rows.locked_row import LockedRow
-from django_statekit.rows.new_jobs import new_job
-from django_statekit.rows.write_step import fit_to_chart
+from django_statekit.rows.timers_and_results import restore_timers
 from django_statekit.tables import Job
 
 from .stranded import Problem, counted
@@ -133,7 +131,6 @@ class RowScan:
     fixed: int = 0
     counts: dict[RowProblem, int] = field(default_factory=lambda: defaultdict(int))
     examples: dict[RowProblem, list[str]] = field(default_factory=lambda: defaultdict(list))
-    jobs: dict[UUID, Job | None] = field(default_factory=dict)  # of the rows being fixed
 
     def run(self, progress: Callable[["RowScan"], object]) -> Iterator[Problem]:
         bound = self.bound
@@ -188,37 +185,23 @@ class RowScan:
     ) -> list[tuple[Any, RowProblem]]:
         """Returns what is still wrong."""
         left = [(key, problem) for key, problem in found if problem.value[1] != _FIX]
+        mend = partial(restore_timers, bound=self.bound)
+
+        def job_ids(key: Any) -> list[UUID]:
+            return list(map(UUID, _named_jobs({key: stored.get(key)})))
+
         by_class = defaultdict(list)
         for key in dict.fromkeys(key for key, problem in found if problem.value[1] == _FIX):
             by_class[stored[key].get("model", "")].append(key)
         for label, keys in by_class.items():
-            model, lock_jobs = self.bound.subclass(label), partial(self._lock_jobs, stored)
-            batch = Batch(self.db, self.bound, model, self._mend, lock_jobs)
+            batch = Batch(self.db, self.bound, self.bound.subclass(label), mend, job_ids=job_ids)
             for key, error in batch.run_in_chunks(keys):
                 if error:
                     log_error(f"Could not fix {self.bound.label} {key}", error)
                     left.append((key, RowProblem.UNFIXABLE))
                 else:
                     self.fixed += 1
-        self.jobs.clear()
         return left
-
-    def _lock_jobs(self, stored: dict[Any, Any], keys: list[Any]) -> list[Any]:
-        """In one query, which spares `_mend` one for each."""
-        ids = list(map(UUID, _named_jobs({key: stored.get(key) for key in keys})))
-        found = select_sql.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
-        self.jobs |= dict.fromkeys(ids)
-        self.jobs |= {job.id: job for job in found}
-        return keys
-
-    def _mend(self, row: LockedRow) -> None:
-        bound, record = self.bound, row.record(self.bound)
-        row.jobs = {i: self.jobs[i] for i in map(UUID, record.jobs.values()) if i in self.jobs}
-        for due, name in record.snapshot.pending_timers():
-            if row.job(job_id := UUID(record.jobs[name])) is None:
-                job = new_job(row, bound, record, Job.Kind.TIMER, name, due, id=job_id)
-                row.writes.add_job(job)
-        fit_to_chart(row, bound)
 
 
 def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:

@@ -15,8 +15,8 @@ from django_statekit.machine import Machine
 from django_statekit.rows import access, state_data
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.rows.force import force
-from django_statekit.rows.locked_row import row_in_step
-from django_statekit.rows.send import SendRequest, send, under_lock
+from django_statekit.rows.locked_row import run_or_queue
+from django_statekit.rows.send import SendRequest, send
 from django_statekit.tables import Entry, Job
 
 T = TypeVar("T", Entry, Job)
@@ -64,10 +64,7 @@ class Handle:
             raise ValueError("force() needs a reason, which goes in the row's history.")
         bound, db = self.bound, write_database(self.instance)
         work = partial(force, bound=bound, state=state, actor=actor, reason=reason)
-        if row := row_in_step(db, bound, self.instance):
-            row.queue(work)
-            return None
-        return under_lock(db, bound, self.instance, work)
+        return run_or_queue(db, bound, self.instance, work)
 
     send.alters_data = asend.alters_data = force.alters_data = True  # type: ignore[attr-defined]
 
@@ -87,10 +84,9 @@ class Handle:
         machine, instance = self.machine, self.instance
         try:
             event = access.known_event(machine, event, external)
-        except EventRefused as unknown:
-            return unknown
-        if not access.may_send(machine, event, actor, instance, external):
-            return access.not_permitted(machine, event, actor, instance)
+            access.require_permission(machine, event, actor, instance, external)
+        except EventRefused as refusal:
+            return refusal
         now = clock.estimate(instance._state.db or "default")
         return machine.refusal(snapshot, event, payload, instance=instance, actor=actor, now=now)
 

@@ -10,8 +10,7 @@ from django.db import models, transaction
 from django_statekit.db.querysets import write_database
 from django_statekit.rows.bound_machine import machine_of, machines_of
 from django_statekit.rows.deadline_fields import follow_save
-from django_statekit.rows.locked_row import row_in_step
-from django_statekit.rows.send import under_lock
+from django_statekit.rows.locked_row import row_in_step, run_or_queue
 from django_statekit.rows.write_step import fit_to_chart
 from django_statekit.tables import Entry
 
@@ -68,7 +67,7 @@ class StateMachineMixin(models.Model):
                         row.note_save(written)
                     # An entry action may save the row that it is starting.
                     if data and data.get("version") == 0 and not row:
-                        under_lock(db, bound, self, partial(fit_to_chart, bound=bound))
+                        run_or_queue(db, bound, self, partial(fit_to_chart, bound=bound))
                     elif bound in followers:
                         follow_save(db, bound, self)
                 before = None

@@ -111,7 +111,7 @@ class StateQuerySet(models.QuerySet[M]):
                 for key, row in fit_all(self.db, bound, self.model, keys):
                     if isinstance(row, Exception):
                         raise row
-                    if key in by_key:
+                    if row and key in by_key:
                         row.copy_to(by_key[key])
         return instances
 

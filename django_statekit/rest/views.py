@@ -189,8 +189,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         """`send` decides under the lock. Asking first keeps strangers from taking it."""
         machine, user = bound.machine, self.request.user
         access.known_event(machine, event, external=True)
-        if not access.may_send(machine, event, user, row, external=True):
-            raise access.not_permitted(machine, event, user, row)
+        access.require_permission(machine, event, user, row, external=True)
 
     def _rows_open_to(
         self, bound: BoundMachine, event: str, ids: Sequence[str]

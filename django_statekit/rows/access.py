@@ -36,10 +36,15 @@ def has_permission(actor: Any, permission: str, instance: Model | None = None) -
         return True
     if not hasattr(actor, "has_perm"):
         return False
-    return bool(
-        actor.has_perm(permission)
-        or (instance is not None and actor.has_perm(permission, instance))
-    )
+    if actor.has_perm(permission):
+        return True
+    try:
+        return instance is not None and bool(actor.has_perm(permission, instance))
+    except Exception as error:
+        # django-guardian's answer when the permission belongs to another app than the row.
+        if type(error).__name__ == "WrongAppError":
+            return False
+        raise
 
 
 def model_permission(model: type[Model], action: str) -> str:
@@ -65,6 +70,13 @@ def not_permitted(machine: Machine, event: str, actor: Any, instance: Model) -> 
     else:
         message = f'You do not have permission to send "{event}" to {row}.'
     return EventRefused(message, "not_permitted")
+
+
+def require_permission(
+    machine: Machine, event: str, actor: Any, instance: Model, external: bool
+) -> None:
+    if not may_send(machine, event, actor, instance, external):
+        raise not_permitted(machine, event, actor, instance)
 
 
 def identify(actor: Any) -> Actor:

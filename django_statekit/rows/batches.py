@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
+from uuid import UUID
 
 from django.db import IntegrityError, connections
 from django.db.models import Model
@@ -11,9 +13,10 @@ from django_statekit.charts.errors import EventRefused
 from django_statekit.db import select_sql
 from django_statekit.db.querysets import chunks
 from django_statekit.db.transaction import Transaction
+from django_statekit.tables import Job
 
 from .bound_machine import BoundMachine
-from .locked_row import LockedRow, lock_rows
+from .locked_row import LastStepUndone, LockedRow, lock_rows, row_in_step
 from .pending_writes import PendingWrites
 
 
@@ -22,6 +25,7 @@ class Batch:
     """Runs `work` on each row. A chunk that raises is rolled back and redone in parts.
 
     `prepare` is given a chunk's keys once its rows are locked, and returns those to work on.
+    `job_ids` names the jobs that a row's work needs, which are then locked in one query.
     """
 
     db: str
@@ -29,6 +33,7 @@ class Batch:
     model: type[Model]
     work: Callable[[LockedRow], object]
     prepare: Callable[[list[Any]], list[Any]] = list
+    job_ids: Callable[[Any], Sequence[UUID] | None] | None = None
     lock: select_sql.Lock = "wait"
     alone: bool = field(default=False, init=False)
 
@@ -73,12 +78,13 @@ class Batch:
         instances = dict(zip(map(self.bound.key_of, found), found, strict=True))
         del found  # Each row is let go after its turn, which spares the garbage collector.
         keys = self.prepare(list(instances)) if instances else []
+        jobs = self._lock_jobs(keys)
         changes = 0
 
         def flush_first(execute: Callable[..., Any], sql: str, *args: Any) -> Any:
             # A guard or action that queries must see the rows before its own as they now are.
             nonlocal changes
-            if not writes.flushing:
+            if not writes.is_own_query:
                 writes.flush()
                 changes += not str(sql).startswith(("SELECT", "SAVEPOINT", "RELEASE"))
             return execute(sql, *args)
@@ -88,14 +94,16 @@ class Batch:
             for key in keys:
                 started.append(key)
                 row = LockedRow(self.bound, key, instances.pop(key), now, writes)
+                row.jobs = jobs.pop(key, {})
                 if changes:
                     row.reload()  # The change may have been to this row.
                     if not self.prepare([key]):
                         continue
                 before = (changes, len(connection.run_on_commit))
                 try:
-                    with row:
-                        outcome = self.work(row)
+                    outcome = self._work_or_queue(row)
+                except LastStepUndone as undone:
+                    outcome = undone.error
                 except EventRefused as refusal:
                     is_clean = before == (changes, len(connection.run_on_commit))
                     if row.stepped or not is_clean:
@@ -105,6 +113,20 @@ class Batch:
         started.clear()
         writes.flush()
         return outcomes
+
+    def _lock_jobs(self, keys: list[Any]) -> dict[Any, dict[UUID, Job | None]]:
+        named = {key: self.job_ids(key) or () for key in keys} if self.job_ids else {}
+        ids = list(chain.from_iterable(named.values()))
+        found = select_sql.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
+        jobs = {job.id: job for job in found}
+        return {key: {job_id: jobs.get(job_id) for job_id in own} for key, own in named.items()}
+
+    def _work_or_queue(self, row: LockedRow) -> object:
+        if stepping := row_in_step(self.db, self.bound, row.instance):
+            stepping.queue(self.work)
+            return None
+        with row:
+            return self.work(row)
 
 
 def _around_last(keys: Sequence[Any], started: list[Any]) -> list[list[Any]]:

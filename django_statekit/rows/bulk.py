@@ -12,7 +12,7 @@ from django_statekit.db.querysets import key_chunks
 
 from .batches import Batch
 from .bound_machine import BoundMachine
-from .locked_row import LockedRow, is_in_step, row_in_step
+from .locked_row import LockedRow
 from .send import SendRequest
 from .write_step import fit_to_chart
 
@@ -27,11 +27,11 @@ class BulkResult:
 
 
 def send_to_all(
-    rows: QuerySet[Any], send_request: SendRequest, progress: Callable[[BulkResult], object] | None
+    rows: QuerySet[Any], request: SendRequest, progress: Callable[[BulkResult], object] | None
 ) -> BulkResult:
     if rows.query.is_sliced:
         raise TypeError("Cannot send to a slice, since the filter is checked again under the lock.")
-    bound = send_request.bound
+    bound = request.bound
     rows = rows.all()
     rows._for_write = True  # type: ignore[attr-defined]
     rows = rows.using(rows.db)
@@ -44,12 +44,7 @@ def send_to_all(
         matching = set(between.values_list(key, flat=True).order_by())
         return [row_key for row_key in locked if row_key in matching]
 
-    def deliver_unless_stepping(row: LockedRow) -> object:
-        outermost = row_in_step(row.db, bound, row.instance)
-        return send_request.deliver(row) if outermost is row else outermost
-
-    work = deliver_unless_stepping if is_in_step() else send_request.deliver
-    batch = Batch(rows.db, bound, rows.model, work, still_matching)
+    batch = Batch(rows.db, bound, rows.model, request.deliver, still_matching)
     result = BulkResult()
     for chunk in key_chunks(rows, key):
         for row_key, outcome in batch.run(chunk).items():
@@ -59,9 +54,6 @@ def send_to_all(
             elif isinstance(outcome, Exception):
                 result.failed[row_key] = outcome
             else:
-                if isinstance(outcome, LockedRow):
-                    # This was called from one of that row's own steps.
-                    outcome.queue(send_request.deliver_or_raise)
                 result.applied += 1
         if progress:
             progress(result)

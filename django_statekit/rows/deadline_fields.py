@@ -11,7 +11,7 @@ from django_statekit.charts.errors import Stranded
 
 from .batches import Batch
 from .bound_machine import BoundMachine
-from .locked_row import LockedRow, lock_row, row_in_step
+from .locked_row import LockedRow, locked, row_in_step
 from .state_data import own_data
 from .write_step import fit_to_chart
 
@@ -21,24 +21,17 @@ def follow_save(db: str, bound: BoundMachine, instance: Model) -> None:
         if row.instance is not instance:  # A step sees to what is saved through its own instance.
             row.queue(partial(_rearm, bound=bound))
         return
-    with lock_row(db, bound, type(instance), bound.key_of(instance)) as row:
+    with locked(db, bound, type(instance), bound.key_of(instance)) as row:
         is_current = bound.data_field.attname in vars(instance) and (
             _step_of(bound, instance) == _step_of(bound, row.instance)
         )
         _rearm(row, bound)
-    row.writes.flush()
     if is_current:
         row.copy_to(instance)
 
 
 def follow_update(db: str, bound: BoundMachine, model: type[Model], keys: Sequence[Any]) -> None:
-    def work(row: LockedRow) -> None:
-        outermost = row_in_step(db, bound, row.instance)
-        if outermost and outermost is not row:
-            outermost.queue(partial(_rearm, bound=bound))
-        else:
-            _rearm(row, bound)
-
+    work = partial(_rearm, bound=bound)
     for _, outcome in Batch(db, bound, model, work).run_in_chunks(keys):
         if isinstance(outcome, Exception):
             raise outcome

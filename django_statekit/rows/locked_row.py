@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 from django.db import connections, transaction
@@ -14,6 +14,7 @@ from django.db.models import Model
 
 from django_statekit.charts.refusals import subject
 from django_statekit.db import select_sql
+from django_statekit.db.transaction import Transaction
 from django_statekit.tables import Job
 
 from . import state_data
@@ -22,7 +23,17 @@ from .changed_fields import ChangedFields
 from .pending_writes import PendingWrites
 from .state_data import StateData
 
+T = TypeVar("T")
+_ErrorClass = type[Exception]
+
 _stepping: ContextVar[tuple[LockedRow, ...]] = ContextVar("statekit_stepping", default=())
+
+
+class LastStepUndone(Exception):
+    """A step raised `error`, but the steps before it, under the same lock, are to be committed."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 def lock_rows(
@@ -37,12 +48,58 @@ def lock_rows(
     return select_sql.select(db, model, pk, keys, lock)
 
 
-def lock_row(db: str, bound: BoundMachine, model: type[Model], key: Any) -> LockedRow:
+def _lock_one(
+    db: str, bound: BoundMachine, model: type[Model], key: Any, missing: _ErrorClass | None = None
+) -> tuple[Model, datetime]:
     found, now = lock_rows(db, bound, model, [key], "wait")
     if not found:
-        message = f'{model.__name__} {key} is no longer in the database "{db}".'
-        raise model.DoesNotExist(message)  # type: ignore[attr-defined]
-    return LockedRow(bound, bound.key_of(found[0]), found[0], now, PendingWrites(db))
+        error = missing or model.DoesNotExist  # type: ignore[attr-defined]
+        raise error(f'{model.__name__} {key} is no longer in the database "{db}".')
+    return found[0], now
+
+
+@contextmanager
+def locked(
+    db: str,
+    bound: BoundMachine,
+    model: type[Model],
+    key: Any,
+    *,
+    caller: Model | None = None,
+    missing: _ErrorClass | None = None,
+) -> Iterator[LockedRow]:
+    """Lock a row, let the block take steps, and write them, all in one transaction.
+
+    `caller` is then brought up to date. `missing` is raised in place of `DoesNotExist`.
+    """
+    writes, failure = PendingWrites(db), None
+    with (block := Transaction(writes.connection)):
+        instance, now = _lock_one(db, bound, model, key, missing)
+        row = LockedRow(bound, bound.key_of(instance), instance, now, writes)
+        if caller is not None and block.is_outermost:
+            # Ahead of the project's own callbacks, which may read the instance or raise.
+            writes.connection.on_commit(lambda: row.copy_to(caller))
+        try:
+            with row:
+                yield row
+        except LastStepUndone as undone:
+            failure = undone.error
+        writes.flush(last=True)
+    if caller is not None and not block.is_outermost:
+        row.copy_to(caller)
+    if failure:
+        raise failure
+
+
+def run_or_queue(
+    db: str, bound: BoundMachine, caller: Model, work: Callable[[LockedRow], T]
+) -> T | None:
+    """Do `work` on the caller's row, or queue it if one of that row's steps is running."""
+    if row := row_in_step(db, bound, caller):
+        row.queue(work)
+        return None
+    with locked(db, bound, type(caller), require_saved(bound, caller), caller=caller) as row:
+        return work(row)
 
 
 def is_in_step() -> bool:
@@ -113,8 +170,8 @@ class LockedRow:
     def job(self, job_id: UUID) -> Job | None:
         """One of this row's jobs, locked. The order is always row, then job."""
         if job_id not in self.jobs:
-            self.writes.flush()
-            found, _ = select_sql.select(self.db, Job, Job._meta.pk, [job_id], "wait")
+            with self.writes.own_queries():
+                found, _ = select_sql.select(self.db, Job, Job._meta.pk, [job_id], "wait")
             self.jobs[job_id] = found[0] if found else None
         return self.jobs[job_id]
 
@@ -128,7 +185,10 @@ class LockedRow:
         marker, work = self.queued.pop(0)
         if any(hook is marker for _, hook, _ in reversed(connections[self.db].run_on_commit)):
             self.reload()
-            work(self)
+            try:
+                work(self)
+            except LastStepUndone as undone:
+                raise undone.error from undone.error.__cause__  # Queued work fails with its step.
 
     def reload_if_stale(self) -> None:
         """Call before a step. An earlier one's actions may have written the row by a queryset."""
@@ -141,8 +201,9 @@ class LockedRow:
         self.saved.update(field.attname for field in fields)
 
     def reload(self) -> None:
-        self.writes.flush()
-        self._take(lock_row(self.db, self.bound, type(self.instance), self.key).instance)
+        with self.writes.own_queries():
+            instance, self.now = _lock_one(self.db, self.bound, type(self.instance), self.key)
+        self._take(instance)
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:

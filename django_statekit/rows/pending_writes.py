@@ -1,7 +1,8 @@
 """What a transaction has yet to write, and what it does after its commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -33,7 +34,7 @@ class PendingWrites:
     def __init__(self, db: str) -> None:
         self.db = db
         self.connection = connections[db]
-        self.flushing = False
+        self.is_own_query = False  # as against one of a guard, action or receiver
         self.watched: dict[type[Model], bool] = {}
         self.clear()
 
@@ -75,6 +76,16 @@ class PendingWrites:
     def after_commit(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
 
+    @contextmanager
+    def own_queries(self) -> Iterator[None]:
+        """For queries of the library's, which see every step so far and change no other row."""
+        self.flush()
+        self.is_own_query = True
+        try:
+            yield
+        finally:
+            self.is_own_query = False
+
     def flush(self, *, last: bool = False) -> None:
         """Pass `last` just before leaving a `Transaction`, which this may then commit."""
         if not (
@@ -86,11 +97,11 @@ class PendingWrites:
             or self._callbacks
         ):
             return
-        self.flushing = True
+        self.is_own_query = True
         try:
             write_sql.execute(self.connection, self._statements(), last=last)
         finally:
-            self.flushing = False
+            self.is_own_query = False
         callbacks, wakes = self._callbacks, self._wakes
         if wakes:
             callbacks.append(lambda: jobs_scheduled.send(None, db=self.db, wakes=wakes))

@@ -15,16 +15,17 @@ from .access import identify
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
 from .new_jobs import new_job
-from .write_step import Cause, write_step
+from .write_step import Cause, fit_to_chart, write_step
 
 CATCH_UP_LIMIT = 100
 
 
-def fire_overdue(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bool:
-    """Fire the row's due timers in order, and say whether there were any.
+def catch_up(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bool:
+    """Fit the row to its chart, fire its due timers in order, and say whether there were any.
 
     With `contain`, a step that raises is undone and noted on its job, and the rest go on.
     """
+    fit_to_chart(row, bound)
     tried = False
     for _ in range(CATCH_UP_LIMIT):
         if not (found := _next_overdue(row, bound)):
@@ -56,18 +57,28 @@ def _next_overdue(row: LockedRow, bound: BoundMachine) -> tuple[datetime, Job] |
             break
         if name not in bound.machine.chart.timers:
             continue
-        job_id = UUID(record.jobs[name])
-        job = row.job(job_id)
-        if job is None:
-            # The row is the truth, and a job is only its reminder.
-            job = row.jobs[job_id] = new_job(
-                row, bound, record, Job.Kind.TIMER, name, due, id=job_id
-            )
-            row.writes.add_job(job)
+        job = timer_job(row, bound, name, due)
         backing_off = job.step_failures and (job.due_at is None or job.due_at > row.now)
         if not backing_off:
             return due, job
     return None
+
+
+def timer_job(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> Job:
+    """A pending timer's job, made again if it is missing. The row says which timers it has."""
+    record = row.record(bound)
+    job = row.job(job_id := UUID(record.jobs[name]))
+    if job is None:
+        job = row.jobs[job_id] = new_job(row, bound, record, Job.Kind.TIMER, name, due, id=job_id)
+        row.writes.add_job(job)
+    return job
+
+
+def restore_timers(row: LockedRow, bound: BoundMachine) -> None:
+    """Give the row every timer that its chart has for it, and each of them a job."""
+    for due, name in row.record(bound).snapshot.pending_timers():
+        timer_job(row, bound, name, due)
+    fit_to_chart(row, bound)
 
 
 def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None:
