@@ -11,6 +11,7 @@ from django_statekit.conf import options
 from django_statekit.db.select_sql import begins_immediately
 from django_statekit.jobs.databases import candidate_databases
 from django_statekit.jobs.wakeups import has_broker
+from django_statekit.maintenance.unserved import unserved_machine
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.tables import Entry, Job
 
@@ -87,6 +88,7 @@ def check_databases(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessag
     found: list[CheckMessage] = []
     used, candidates = set(), candidate_databases()
     for bound in machines_in(app_configs):
+        found += (message("E010", *problem, bound.field) for problem in unserved_machine(bound))
         homes = [db for db in candidates if router.allow_migrate_model(db, bound.model)]
         used.update(homes)
         found += (

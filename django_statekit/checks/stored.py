@@ -12,6 +12,7 @@ from django.db.migrations.executor import MigrationExecutor
 from django_statekit.maintenance.renaming import has_table
 from django_statekit.maintenance.state_rename import Rename
 from django_statekit.maintenance.stranded import stranded_jobs, stranded_rows
+from django_statekit.maintenance.unserved import unserved_schemas
 from django_statekit.operations import RenameMachine, RenameState
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.tables import Job
@@ -26,9 +27,12 @@ def check_stored(
 
 
 def _check(db: str, machines: list[BoundMachine]) -> Iterator[CheckMessage]:
-    code = "W008" if _is_migrating() else "E009"
+    is_migrating = _is_migrating()
+    code = "W008" if is_migrating else "E009"
+    if not is_migrating:
+        yield from (message("E010", *problem) for problem in unserved_schemas(db))
     for bound in machines:
-        # Migrations are slow to load, so only once there is something for them to mend.
+        # Migrations are slow to load, so load them only if some rows are stranded.
         if _has_column(db, bound) and any(stranded_rows(db, bound)):
             for problem in stranded_rows(db, bound, _pending_renames(db, bound)):
                 yield message(code, *problem, bound.field)
@@ -41,7 +45,7 @@ def _check(db: str, machines: list[BoundMachine]) -> Iterator[CheckMessage]:
 
 
 def _is_migrating() -> bool:
-    """An error would stop `migrate`, which is the cure. Django does not tell a check who asks."""
+    """An error would stop the migration that fixes it. Django does not tell a check who runs it."""
     frames = traceback.walk_stack(None)
     commands = (f.f_locals.get("self") for f, _ in frames if f.f_code.co_name == "execute")
     return any(isinstance(command, migrate.Command) for command in commands)

@@ -4,6 +4,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 
 from ..subcommands import diagram, doctor, prune, run, send
+from ..subcommands.arguments import require_text
 from ..subcommands.console import Console
 
 SUBCOMMANDS = {"run": run, "doctor": doctor, "prune": prune, "send": send, "diagram": diagram}
@@ -29,4 +30,5 @@ class Command(BaseCommand):
             module.add_arguments(subparser)
 
     def handle(self, *args: Any, subcommand: str, verbosity: int, **options: Any) -> None:
+        require_text(options)
         SUBCOMMANDS[subcommand].handle(Console(self, verbosity), **options)

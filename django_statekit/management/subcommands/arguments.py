@@ -1,5 +1,6 @@
 """What several subcommands read from the command line."""
 
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +16,18 @@ from django_statekit.charts.errors import suggestion
 from django_statekit.db.querysets import all_rows
 from django_statekit.jobs.databases import candidate_databases, is_served
 from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
+
+_POSITIONAL = {"model": "The model's name", "row": "The row's key", "event": "The event's name"}
+
+
+def require_text(options: dict[str, Any]) -> None:
+    """Python reads bytes of argv that are not in the locale's encoding as lone surrogates."""
+    for name, value in options.items():
+        if isinstance(value, str) and (found := re.search("[\0\ud800-\udfff]", value)):
+            raise CommandError(
+                f"{_POSITIONAL.get(name, f'--{name}')} is not valid text: it has {found[0]!a} at "
+                f"position {found.start() + 1}. Check the encoding of your terminal or script."
+            )
 
 
 def add_database(parser: ArgumentParser, default: str = "every one that holds machines") -> None:

@@ -16,6 +16,7 @@ from django_statekit.maintenance.doctor import (
 )
 from django_statekit.maintenance.renaming import has_table
 from django_statekit.maintenance.stranded import Problem, stranded_jobs, stranded_rows
+from django_statekit.maintenance.unserved import unserved_machine, unserved_schemas
 from django_statekit.rows.bound_machine import all_machines
 
 from .arguments import add_database, duration, on_databases
@@ -48,10 +49,11 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
             found += 1
             console.stdout.write(f"{where}: {problem.message}\n    {problem.hint}")
 
-    def progress(walk: RowScan) -> None:
-        console.progress(f'{walk.bound.label} on "{walk.db}": {walk.seen:,} rows so far')
+    def progress(scan: RowScan) -> None:
+        console.progress(f'{scan.bound.label} on "{scan.db}": {scan.seen:,} rows so far')
 
     def examine(db: str) -> None:
+        report(db, unserved_schemas(db))
         report(db, sweep_problems(db, grace))
         # Before the fix, which may bring back timers that are long overdue.
         report(db, job_problems(db, grace))
@@ -61,11 +63,13 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
         for bound in all_machines():
             if has_table(db, bound.model):
                 report(db, stranded_rows(db, bound))
-                walk = RowScan(db, bound, options["fix"])
-                report(db, walk.run(progress))
-                if walk.fixed:
-                    console.say(f"{db}: rows of {bound.label} fixed: {walk.fixed:,}.")
+                scan = RowScan(db, bound, options["fix"])
+                report(db, scan.run(progress))
+                if scan.fixed:
+                    console.say(f"{db}: rows of {bound.label} fixed: {scan.fixed:,}.")
 
+    for bound in all_machines():
+        report("settings", unserved_machine(bound))
     on_databases(options["database"], examine)
     report("beat", schedule_problems())
     if found:

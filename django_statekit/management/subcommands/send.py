@@ -5,13 +5,14 @@ from argparse import ArgumentParser
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.core.exceptions import ObjectDoesNotExist
+from django.core.exceptions import ObjectDoesNotExist, ValidationError
 from django.core.management.base import CommandError
 
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import EventRefused
 from django_statekit.db.querysets import write_database
 from django_statekit.models import Handle
+from django_statekit.rejections import REJECTIONS, explain, was_applied
 
 from .arguments import add_database, add_field, find_machine, find_model, find_row
 from .console import Console
@@ -40,10 +41,16 @@ def handle(console: Console, **options: Any) -> None:
     if (db := write_database(row)) != row._state.db:
         raise CommandError(f'The router writes this row to "{db}", not to "{row._state.db}".')
     details = {"actor": _actor(options["user"]), "key": options["key"], "reason": options["reason"]}
+    handle, event = Handle(bound, row), options["event"]
+    version = handle.version
     try:
-        entry = Handle(bound, row).send(options["event"], payload, **details)
+        entry = handle.send(event, payload, **details)
     except EventRefused as refusal:
         raise CommandError(refusal) from None
+    except REJECTIONS as error:
+        if was_applied(handle, event, version):
+            raise
+        raise CommandError(f'"{event}" was not applied. {explain(error)}') from error
     assert entry
     again = " This key had already been sent, so nothing changed." if entry.replayed else ""
     console.say(
@@ -57,5 +64,5 @@ def _actor(username: str | None) -> Any:
         return SYSTEM
     try:
         return get_user_model()._default_manager.get_by_natural_key(username)
-    except ObjectDoesNotExist:
+    except (ObjectDoesNotExist, ValidationError, ValueError):  # A username need not be text.
         raise CommandError(f'There is no user "{username}".') from None
