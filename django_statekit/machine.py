@@ -1,15 +1,12 @@
-"""`Machine`: a compiled chart, with the ways to import, export and draw it."""
+"""`Machine`: a compiled chart, with the ways to store, import, export and draw it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .charts.definition import (
-    Delay,
-    Event,
-    Invoke,
-)
+from .charts import storage
+from .charts.definition import Delay, Event, Invoke
 from .charts.machine import BaseMachine
 from .charts.nodes import Finding
 from .charts.snapshot import Snapshot
@@ -64,6 +61,14 @@ class Machine(BaseMachine):
     def from_table(cls, name: str, initial: str, rows: Iterable[Row], **options: Any) -> Machine:
         """A flat machine from (event, sources, target) rows. `options` are those of `Machine`."""
         return cls(name, initial=initial, states=table_states(name, initial, rows), **options)
+
+    def dump(self, snapshot: Snapshot) -> dict[str, Any]:
+        """A snapshot as JSON values."""
+        return storage.dump(self, snapshot)
+
+    def load(self, stored: Mapping[str, Any]) -> Snapshot:
+        """Read what `dump` made, or raise `Stranded` if the chart has changed too much since."""
+        return storage.load(self, stored["value"], stored)
 
     def to_xstate(self) -> dict[str, Any]:
         """An XState 5 config, made of JSON values. Functions appear by name."""

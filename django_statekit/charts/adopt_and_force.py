@@ -1,20 +1,16 @@
 """Moves that no event causes: fitting a snapshot to today's chart, and forcing a state."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .configuration import entry_plan
 from .definition import SYSTEM
+from .machine import BaseMachine
 from .macrostep import Macrostep
 from .nodes import INTERNAL, owner_of
 from .snapshot import Result, Snapshot, known_path
-
-if TYPE_CHECKING:
-    from .machine import BaseMachine
 
 ADOPTED = f"{INTERNAL}adopt"
 FORCED = f"{INTERNAL}force"
@@ -30,7 +26,7 @@ def catch_up(
     instance: Any,
     now: datetime,
 ) -> Result:
-    """Give the active states exactly the timers that the chart has for them, running no action.
+    """Give the active states the timers that the chart has for them, running no action.
 
     A new timer counts from its state's time in `entered`, or from now. Invocations are never
     started here: nobody knows whether a row that was put in a state has had its work done.
@@ -41,7 +37,8 @@ def catch_up(
     obsolete = {name for name in work if owner_of(name) not in configuration.paths}
     for name, timer_state in snapshot.timers.items():
         due = timer_state.pending
-        if name not in machine.chart.timers and not (due and now < due + UNKNOWN_TIMER_GRACE):
+        # An unknown timer that has fired stays, or the code that knows it would start it again.
+        if name not in machine.chart.timers and due and now >= due + UNKNOWN_TIMER_GRACE:
             obsolete.add(name)
     step.forget(obsolete)
     for timer in () if configuration.done else configuration.timers:
@@ -74,7 +71,7 @@ def force(
     kept = [leaf for leaf in source.leaf_nodes if all(map(leaf.can_coexist, targets))]
     target = configurations.complete([*targets, *kept])
     restarted = {node for top in targets for node in (top, *target.inside(top))}
-    # A finished machine has no work left, so every state's starts again.
+    # A finished machine has no timers or invocations left, so all its states start again.
     staying = set() if source.done else set(source.nodes).intersection(target.nodes) - restarted
     plan = entry_plan(target, set(target.nodes) - staying)
     staying_paths = {node.path for node in staying}

@@ -2,25 +2,19 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from numbers import Rational
 from typing import Any
-from uuid import UUID
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from . import limits
-from .errors import ChartError, Unstorable
-from .values import decode, encode, fingerprint
-
-_ABSENT = object()
-_COUNTING = (int, float, bool)
-IMMUTABLE = frozenset(
-    {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
-)
+from .context_keys import Record, extra_attributes, field_names, match, records
+from .errors import ChartError, Unstorable, suggestion
+from .values import IMMUTABLE, decode, encode
 
 
 def errors_by_field(error: ValidationError) -> dict[str, list[str]]:
@@ -37,7 +31,7 @@ def describe(errors: dict[str, list[str]]) -> str:
 
 
 def _copy(value: Any) -> Any:
-    """Ten times faster than `deepcopy` on dicts and lists. Like storing, it shares nothing."""
+    """Ten times faster than `deepcopy`. As after storing, no two parts are the same object."""
     if type(value) is dict:
         twin = value.copy()
         for key, item in value.items():
@@ -47,20 +41,6 @@ def _copy(value: Any) -> Any:
     if type(value) is list:
         return [item if type(item) in IMMUTABLE else _copy(item) for item in value]
     return copy.deepcopy(value)
-
-
-def _only_counted(old: dict[Any, Any], new: dict[Any, Any], counters: dict[Any, Any]) -> bool:
-    """Numbers and flags are the commonest changes to a context, and cannot make it unstorable."""
-    for key, value in new.items():
-        if type(value) is counters.get(key) and abs(value) < 10**15:
-            continue
-        before = old.get(key, _ABSENT)
-        if value is before:
-            continue
-        found = type(value) in (dict, list) and fingerprint(value)
-        if not found or found != fingerprint(before):
-            return False
-    return True
 
 
 class Codec:
@@ -91,13 +71,6 @@ class Codec:
             raise Unstorable(f"{self.what} is not valid: {problems}") from None
         return stored
 
-    def check_change(self, old: Any, new: Any) -> None:
-        """Raise unless `new` can be stored, given that `old` can."""
-        self.store_checked(new)
-
-    def copy(self, value: Any) -> Any:
-        return copy.deepcopy(value)
-
 
 class TypedCodec(Codec):
     """A value of a type that pydantic can validate."""
@@ -108,36 +81,15 @@ class TypedCodec(Codec):
         self.is_record = dataclasses.is_dataclass(declared) or (
             isinstance(declared, type) and issubclass(declared, BaseModel)
         )
-        self._copies_by_dict = dataclasses.is_dataclass(declared) and "__slots__" not in vars(
-            declared
-        )
-        self._declared = declared
-
-    @cached_property
-    def _counters(self) -> dict[str, type]:
-        """The fields of a dataclass that take any integer, any float or either flag."""
-        if not self._copies_by_dict or hasattr(self._declared, "__pydantic_validator__"):
-            return {}
-        # Any validator may look at any field. The schema's names for them all start alike.
-        has_validators = "'function-" in repr(dict(self.adapter.core_schema))
-        if has_validators or hasattr(self._declared, "__post_init__"):
-            return {}
-        return {
-            field.name: kind
-            for field in dataclasses.fields(self._declared)
-            if (kind := type(field.default)) in _COUNTING
-            and field.type in (kind, kind.__name__)
-            and not field.metadata
-        }
 
     def parse(self, raw: Any) -> tuple[Any, Any]:
-        if isinstance(raw, Mapping | list | str):
+        if isinstance(raw, Mapping | list | str | Rational):
             # Refuses huge input before the work of validating it.
             encode(raw, self.what, self.limit, lambda unknown: None)
         value = self.adapter.validate_python({} if raw is None and self.is_record else raw)
         stored = self.store(value)
-        # pydantic trusts an instance that it is handed, whatever its fields hold.
-        # It also passes on what is typed Any, which an action must not change for the caller.
+        # pydantic does not check the fields of an instance, so load it again. Otherwise copy it:
+        # parts typed Any are still the caller's objects, which an action must not change.
         return (self.load(stored) if value is raw else copy.deepcopy(value)), stored
 
     def store(self, value: Any) -> Any:
@@ -148,30 +100,98 @@ class TypedCodec(Codec):
             raise Unstorable(f"{self.what} cannot be stored: {error}") from error
 
     def load(self, stored: Any) -> Any:
-        plain = {} if stored is None and self.is_record else decode(stored)
-        return self.adapter.validate_python(plain, strict=False, by_alias=False, by_name=True)
-
-    def check_change(self, old: Any, new: Any) -> None:
-        comparable = self._counters and type(new) is type(old)
-        if not (comparable and _only_counted(old.__dict__, new.__dict__, self._counters)):
-            self.store_checked(new)
-
-    def copy(self, value: Any) -> Any:
-        # Not `_copy`: an attribute that is worked out from others may share their objects.
-        if not (self._copies_by_dict and IMMUTABLE.issuperset(map(type, vars(value).values()))):
-            return copy.deepcopy(value)
-        twin = object.__new__(type(value))
-        object.__setattr__(twin, "__dict__", vars(value).copy())
-        return twin
+        data = {} if stored is None and self.is_record else decode(stored)
+        validate = partial(self.adapter.validate_python, strict=False, by_alias=False, by_name=True)
+        try:
+            return validate(data)
+        except ValidationError as error:
+            refused = {detail["loc"][-1] for detail in error.errors() if detail["loc"]}
+        # Newer code may have stored keys that a type with extra="forbid" refuses. Leave out only
+        # those, since a type with extra="allow" in the same value needs its own.
+        for record in list(records(validate(data, extra="ignore"), data)):
+            for key in refused & record.unknown.keys():
+                del record.data[key]
+        return validate(data)
 
 
-class DictCodec(Codec):
+class ContextCodec(Codec):
+    """Also keeps the stored keys that today's code does not know."""
+
+    def copy(self, context: Any) -> Any:
+        return copy.deepcopy(context)
+
+    def check_attributes(self, old: Any, new: Any) -> None:
+        """Raise if a step has set an attribute that storing would lose."""
+
+    def with_unknown_keys(self, old: Any, new: Any) -> Any:
+        """The context that an action assigns, plus the undeclared keys that the old one holds."""
+        return new
+
+    def unknown_records(self, context: Any, stored: Any) -> Sequence[Record]:
+        """The records of a context that was just loaded, if loading left out any stored key."""
+        return ()
+
+    def dump(self, context: Any, loaded: Sequence[Record]) -> Any:
+        """The stored form, with the keys that loading left out put back."""
+        return self.store_checked(context)
+
+
+class TypedContextCodec(TypedCodec, ContextCodec):
+    """A dataclass or a pydantic model."""
+
+    def check_attributes(self, old: Any, new: Any) -> None:
+        found = extra_attributes(new)
+        if not any(found.values()):
+            return
+        # What `__post_init__` or a validator derives is there again after loading.
+        derived = extra_attributes(self.load(self.store_checked(new)))
+        before = extra_attributes(old)
+        for kind in found.keys() & derived.keys():
+            for name in sorted(found[kind] - derived[kind] - before.get(kind, set())):
+                raise Unstorable(
+                    f'{self.what} cannot keep "{name}", which is not a field of {kind.__name__}.'
+                    + (
+                        suggestion(name, field_names(kind))
+                        or " Declare it as a field, with a default."
+                    )
+                )
+
+    def with_unknown_keys(self, old: Any, new: Any) -> Any:
+        # A model with extra="allow" holds its unknown keys itself, as a dict does.
+        if type(new) is type(old) and isinstance(old, BaseModel) and old.model_extra:
+            return new.model_copy(update=old.model_extra | new.model_extra)
+        return new
+
+    def unknown_records(self, context: Any, stored: Any) -> Sequence[Record]:
+        found = list(records(context, decode(stored)))
+        return found if any(record.unknown for record in found) else ()
+
+    def dump(self, context: Any, loaded: Sequence[Record]) -> Any:
+        stored = self.store_checked(context)
+        if not loaded:
+            return stored
+        expected = self.store(self.load(stored))
+        for key in dict.fromkeys(key for record in loaded for key in record.unknown):
+            data = decode(stored)
+            for old, new in match(loaded, list(records(context, data))):
+                if key in old.unknown:
+                    new.data.setdefault(key, old.unknown[key])
+            restored = encode(data, self.what, self.limit)
+            # A key that a validator reads, such as a field's old name, is not unknown. Put back,
+            # it would overwrite the field at every load.
+            with suppress(ValidationError):
+                if self.store(self.load(restored)) == expected:
+                    stored = restored
+        return stored
+
+
+class DictContextCodec(ContextCodec):
     """A dict whose missing keys take their defaults, so that a chart can add some later."""
 
     def __init__(self, what: str, limit: int, defaults: Mapping[Any, Any]) -> None:
         super().__init__(what, limit)
         self.defaults = self.store(defaults)
-        self._counters = {k: type(v) for k, v in defaults.items() if type(v) in _COUNTING}
+        self._declared = frozenset(decode(self.defaults))
 
     def load(self, stored: Any) -> Any:
         if not (stored or self.defaults):
@@ -184,11 +204,15 @@ class DictCodec(Codec):
             raise Unstorable(f"{self.what} must be a dict.")
         return stored
 
-    def check_change(self, old: Any, new: Any) -> None:
-        if type(new) is not dict or not _only_counted(old, new, self._counters):
-            self.store_checked(new)
+    def copy(self, context: Any) -> Any:
+        return _copy(context)
 
-    copy = staticmethod(_copy)
+    def with_unknown_keys(self, old: Any, new: Any) -> Any:
+        # With no declared keys, there is no telling the chart's own keys from unknown ones.
+        if not (self._declared and isinstance(old, Mapping) and isinstance(new, Mapping)):
+            return new
+        unknown = {key: old[key] for key in old if key not in self._declared and key not in new}
+        return {**new, **unknown} if unknown else new
 
 
 ANY_PAYLOAD = Codec("The payload", limits.PAYLOAD_SIZE)
@@ -205,16 +229,16 @@ def payload_codec(machine: str, event: str, declared: Any) -> Codec:
         ) from error
 
 
-def context_codec(machine: str, declared: Any) -> Codec:
+def context_codec(machine: str, declared: Any) -> ContextCodec:
     what = f'The context of machine "{machine}"'
     try:
         if declared is None or isinstance(declared, Mapping):
-            return DictCodec(what, limits.CONTEXT_SIZE, declared or {})
+            return DictContextCodec(what, limits.CONTEXT_SIZE, declared or {})
         if isinstance(declared, type):
-            shape = TypedCodec(what, limits.CONTEXT_SIZE, declared)
-            if shape.is_record:
-                shape.store(shape.load(None))
-                return shape
+            codec = TypedContextCodec(what, limits.CONTEXT_SIZE, declared)
+            if codec.is_record:
+                codec.store(codec.load(None))
+                return codec
     except ValidationError as error:
         problems = describe(errors_by_field(error))
         raise ChartError(f"{what} needs a default for every field ({problems}).") from error

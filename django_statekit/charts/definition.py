@@ -6,17 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from enum import Enum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry
 
-if TYPE_CHECKING:
-    from .step import Step
+from .step import Step
 
-Action: TypeAlias = Callable[["Step"], object]
+Action: TypeAlias = Callable[[Step], object]
 Actions: TypeAlias = Action | Sequence[Action]
-Guard: TypeAlias = Callable[["Step"], object]
+Guard: TypeAlias = Callable[[Step], object]
 Transitions: TypeAlias = "str | To | Sequence[str | To]"
 Delay: TypeAlias = "timedelta | float | At | Callable[[Step], timedelta | float | datetime | None]"
 
@@ -47,7 +46,7 @@ class To:
 
 
 class SparingTo(To):
-    """XState 4's transition: an active state that can stay active is not restarted."""
+    """A transition as XState 4 takes it: states that can stay active are not restarted."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,11 @@ class At:
     def due(self, value: date | None) -> datetime | None:
         if value is None:
             return None
-        moment = value if isinstance(value, datetime) else datetime.combine(value, time.min)
         # A naive time is local, and Django sets the process's zone to TIME_ZONE.
-        return moment.astimezone(UTC) + self.shift
+        if isinstance(value, datetime):
+            return value.astimezone(UTC) + self.shift
+        # After a date the offset counts on the wall clock, so that days end at midnight.
+        return (datetime.combine(value, time.min) + self.shift).astimezone(UTC)
 
     @property
     def shift(self) -> timedelta:

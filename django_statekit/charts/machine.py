@@ -12,18 +12,11 @@ from pydantic import ValidationError
 from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry, as_timedelta
 
-from . import refusals, storage
+from . import refusals
 from .codecs import ANY_PAYLOAD, context_codec, payload_codec
 from .compiler import compile_chart
 from .configuration import Configurations, entry_plan
-from .definition import (
-    DEFAULT_RETRY,
-    DEFAULT_TIMEOUT,
-    SYSTEM,
-    Event,
-    Parallel,
-    State,
-)
+from .definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, SYSTEM, Event, Parallel, State
 from .errors import ChartError, EventRefused, Unstorable, suggestion
 from .macrostep import GuardDryRun, Macrostep
 from .names import function_name, humanize, name_problem, plain
@@ -36,7 +29,7 @@ CREATED = f"{INTERNAL}create"
 
 
 class BaseMachine:
-    """What a driver needs of a `Machine`, without the other formats."""
+    """The part of `Machine` that takes steps."""
 
     def __init__(
         self,
@@ -154,7 +147,7 @@ class BaseMachine:
 
     def start(self, *, instance: Any = None, now: datetime | None = None) -> Result:
         initial = self.configurations.initial
-        blank = Snapshot(initial, self.context_codec.load(None), {}, {}, {})
+        blank = Snapshot(initial, self.context_codec.load(None), {}, {}, {}, None)
         step = Macrostep(self, blank, CREATED, None, None, instance, None, now)
         step.follow(entry_plan(initial, initial.nodes))
         step.settle()
@@ -170,9 +163,9 @@ class BaseMachine:
         actor: Any = None,
         now: datetime | None = None,
     ) -> Result:
-        """Apply an event, or raise `EventRefused`. Permissions are the driver's business."""
-        shape = self._payloads.get(event) if type(event) is str else None
-        if shape is ANY_PAYLOAD and payload is None:
+        """Apply an event, or raise `EventRefused`. The caller checks permissions."""
+        codec = self._payloads.get(event) if type(event) is str else None
+        if codec is ANY_PAYLOAD and payload is None:
             return self.apply(snapshot, event, None, None, instance, actor, now)
         event = self.known_event(event)
         return self.apply(snapshot, event, *self.parse(event, payload), instance, actor, now)
@@ -191,7 +184,7 @@ class BaseMachine:
         step = Macrostep(self, snapshot, event, payload, stored, instance, actor, now)
         selected = step.select(event)
         if not selected:
-            raise refusals.not_taken(self, snapshot, event, instance, step.refusal)
+            raise refusals.not_taken(self.events, snapshot, event, instance, step.refusal)
         step.take(selected)
         step.settle()
         return step.result()
@@ -218,7 +211,7 @@ class BaseMachine:
         step = GuardDryRun(self, snapshot, event, value, stored, instance, actor, now)
         if step.might_select(event):
             return None
-        return refusals.not_taken(self, snapshot, event, instance, step.refusal)
+        return refusals.not_taken(self.events, snapshot, event, instance, step.refusal)
 
     def fire(
         self, snapshot: Snapshot, timer: str, *, instance: Any = None, now: datetime | None = None
@@ -251,11 +244,3 @@ class BaseMachine:
         step.forget({invocation})
         result = step.run_internal()
         return Result(snapshot, handled=False) if failed and not result.handled else result
-
-    def dump(self, snapshot: Snapshot) -> dict[str, Any]:
-        """A snapshot as JSON values."""
-        return storage.dump(self, snapshot)
-
-    def load(self, stored: Mapping[str, Any]) -> Snapshot:
-        """Read what `dump` made, or raise `Stranded` if the chart has changed too much since."""
-        return storage.load(self, stored["value"], stored)

@@ -2,24 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from datetime import UTC, date, datetime, timedelta
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from . import limits
-from .codecs import ANY_PAYLOAD
+from .codecs import ANY_PAYLOAD, ContextCodec
 from .configuration import ALWAYS, Configuration, Plan
 from .definition import At
 from .errors import ChartError, NeverSettles
-from .nodes import Invocation, Timer, Transition, owner_of
-from .snapshot import InvocationState, Result, Snapshot, TimerState
-from .step import PendingWork, Refuse, Step
+from .names import name_problem, plain
+from .nodes import Invocation, Node, Timer, Transition, owner_of
+from .snapshot import InvocationState, Message, Output, Result, Snapshot, TimerState, is_active
+from .step import Refuse, Step
+
+T = TypeVar("T")
+
+
+class MachineCodecs(Protocol):
+    """What a step needs of its machine."""
+
+    name: str
+    context_codec: ContextCodec
+
+    def parse(self, event: str, payload: Any) -> tuple[Any, Any]: ...
+
+
+class PendingWork(NamedTuple):
+    """A step's own copy of a snapshot's timers and invocations."""
+
+    timers: dict[str, TimerState]
+    invocations: dict[str, InvocationState]
 
 
 class Macrostep(Step):
-    """The engine behind a `Step`. Snapshots share their mappings, so it changes only copies."""
+    """Snapshots share their mappings and contexts, so a step changes only copies."""
 
-    __slots__ = ()
+    __slots__ = (
+        "_before",
+        "_configuration",
+        "_context",
+        "_entered",
+        "_history",
+        "_machine",
+        "_messages",
+        "_now",
+        "_outputs",
+        "_payload",
+        "_raised",
+        "_sends",
+        "_stored_payload",
+        "_unknown",
+        "_work",
+        "actor",
+        "event",
+        "instance",
+        "refusal",
+    )
+
+    def __init__(
+        self,
+        machine: MachineCodecs,
+        snapshot: Snapshot,
+        event: str,
+        payload: Any,
+        stored_payload: Any,
+        instance: Any,
+        actor: Any,
+        now: datetime | None,
+    ) -> None:
+        self.event = event
+        self.instance = instance
+        self.actor = actor
+        self._machine = machine
+        self._before = snapshot
+        self._configuration = snapshot.configuration
+        self._context = snapshot.context
+        self._unknown = snapshot.unknown
+        self._payload = payload
+        self._stored_payload = stored_payload
+        self._now = now
+        self._history = snapshot.history
+        self._entered: Sequence[Node] = ()
+        self._sends = 0
+        # Most steps need none of these, so each is made on first use.
+        self.refusal: Refuse | None = None
+        self._work: PendingWork | None = None
+        self._raised: deque[tuple[str, Any, Any]] | None = None
+        self._outputs: list[Output] | None = None
+        self._messages: list[Message] | None = None
+
+    @property
+    def payload(self) -> Any:
+        return self._payload
+
+    @property
+    def context(self) -> Any:
+        if self._context is not self._before.context:
+            return self._context
+        if self._unknown:
+            # Copied together, so that unknown keys follow their records wherever those move.
+            self._context, self._unknown = deepcopy((self._context, self._unknown))
+        else:
+            self._context = self._machine.context_codec.copy(self._context)
+        return self._context
+
+    @context.setter
+    def context(self, context: Any) -> None:
+        self._context = self._machine.context_codec.with_unknown_keys(self.context, context)
+
+    @property
+    def now(self) -> datetime:
+        if self._now is None:
+            self._now = datetime.now(UTC)
+        return self._now
+
+    def matches(self, path: str) -> bool:
+        return is_active(self._configuration, path)
+
+    def raise_event(self, name: str, payload: Any = None) -> None:
+        name = self._count_send("raised event", name)
+        self._enqueue(name, *self._machine.parse(name, payload))
+
+    def emit(self, name: str, payload: Any = None) -> None:
+        output = Output(self._count_send("output", name), ANY_PAYLOAD.parse(payload)[0])
+        self._outputs = self._outputs or []
+        self._outputs.append(output)
+
+    def send_to(
+        self, row: Any, event: str, payload: Any = None, *, field: str | None = None
+    ) -> None:
+        event = self._count_send("message", event)
+        message = Message(row, event, ANY_PAYLOAD.parse(payload)[0], field)
+        self._messages = self._messages or []
+        self._messages.append(message)
+
+    def _enqueue(self, event: str, payload: Any = None, stored: Any = None) -> None:
+        self._raised = self._raised or deque()
+        self._raised.append((event, payload, stored))
+
+    def _count_send(self, what: str, name: str) -> str:
+        if problem := name_problem(plain(name)):
+            raise ChartError(f'Machine "{self._machine.name}": the name of the {what} {problem}')
+        self._sends += 1
+        if self._sends > limits.SENDS_PER_EVENT:
+            raise NeverSettles(
+                f'Machine "{self._machine.name}" passed the limit of {limits.SENDS_PER_EVENT:,} '
+                f'raised events, outputs and messages for one event, with the {what} "{name}" in '
+                f'state "{self._configuration.value}". Look for a loop in its actions.'
+            )
+        return str(plain(name))
 
     def select(self, event: str) -> tuple[Transition, ...]:
         """The first enabled transition for each active leaf."""
@@ -33,7 +167,7 @@ class Macrostep(Step):
                 guard = transition.guard
                 if guard is None or (answer := guard(self)):
                     return (transition,)
-                self._note(answer)
+                self._keep_refusal(answer)
             return ()
         return self._select_across_regions(choices.chains)
 
@@ -47,12 +181,12 @@ class Macrostep(Step):
                 if transition not in passed:
                     answer = transition.guard is None or transition.guard(self)
                     passed[transition] = bool(answer)
-                    self._note(answer)
+                    self._keep_refusal(answer)
                 if passed[transition]:
                     break
         return tuple(transition for transition in passed if passed[transition])
 
-    def _note(self, answer: object) -> None:
+    def _keep_refusal(self, answer: object) -> None:
         if self.refusal is None and isinstance(answer, Refuse):
             self.refusal = answer
 
@@ -96,7 +230,8 @@ class Macrostep(Step):
         visited: list[Configuration] = []
         while not self._configuration.done:
             selected = self.select(ALWAYS) if self._configuration.has_always else ()
-            if not selected:
+            # As in XState, an `always` with no target and no action is the last one taken.
+            if not any(transition.targets or transition.actions for transition in selected):
                 if not self._raised:
                     break
                 self.event, self._payload, self._stored_payload = self._raised.popleft()
@@ -148,8 +283,8 @@ class Macrostep(Step):
         for invocation in invocations:
             given = invocation.definition.input
             stored = ANY_PAYLOAD.store(given(self) if callable(given) else given)
-            request = InvocationState(self.event, self._stored_payload, stored)
-            self._own_work().invocations[invocation.name] = request
+            started = InvocationState(self.event, self._stored_payload, stored)
+            self._own_work().invocations[invocation.name] = started
 
     def stop_work(self, paths: frozenset[str]) -> None:
         """End the timers and invocations of these states, even those the chart no longer has."""
@@ -183,48 +318,49 @@ class Macrostep(Step):
             if isinstance(timer.delay, At) and (timer_state := self.timers.get(timer.name)):
                 value = getattr(self.instance, timer.delay.field)
                 # An expression has no value yet. The driver asks again once it is saved.
-                if (
-                    isinstance(value, date | None)
-                    and (due := timer.delay.due(value)) != timer_state.due
-                ):
-                    self.set_timer(timer.name, TimerState(due))
+                if not isinstance(value, date | None):
+                    continue
+                if (due := timer.delay.due(value)) != timer_state.due:
+                    fired = timer_state.fired and _is_elapsed_due(timer.delay, value, timer_state)
+                    self.set_timer(timer.name, TimerState(due, fired))
 
     def result(self, handled: bool = True) -> Result:
-        before = self._before
-        configuration = self._configuration
+        before, configuration = self._before, self._configuration
+        if self._context is not before.context:
+            self._machine.context_codec.check_attributes(before.context, self._context)
         if configuration.done:
             self.stop_work(configuration.paths)
         elif configuration.timers and self.instance is not None:
             self._follow_fields()
-        history = self._history
-        outputs, messages = self._outputs or (), self._messages or ()
-        if self._work is None:
-            after = Snapshot(
-                configuration, self._context, history, before.timers, before.invocations
-            )
-            return Result(after, (), (), (), outputs, messages, self._entered, handled)
-        timers, invocations = self._work
-        # By identity: a state that is left and entered again gets new work under the old name.
-        stopped = [n for n, a in before.timers.items() if a.pending and timers.get(n) is not a]
-        stopped += [n for n, asked in before.invocations.items() if invocations.get(n) is not asked]
-        return Result(
-            Snapshot(configuration, self._context, history, timers, invocations),
-            stopped,
-            [
-                (n, due)
-                for n, a in timers.items()
-                if (due := a.pending) and before.timers.get(n) is not a
-            ],
-            [
-                (n, asked)
-                for n, asked in invocations.items()
-                if before.invocations.get(n) is not asked
-            ],
-            outputs,
-            messages,
-            self._entered,
-            handled,
+        work = self._work or before
+        after = Snapshot(
+            configuration,
+            self._context,
+            self._history,
+            work.timers,
+            work.invocations,
+            self._unknown,
         )
+        outputs, messages = self._outputs or (), self._messages or ()
+        result = Result(after, (), (), (), outputs, messages, self._entered, handled)
+        if self._work:
+            old_timers = _not_in(before.timers, work.timers)
+            result.stopped = [name for name, timer in old_timers if timer.pending]
+            result.stopped += [name for name, _ in _not_in(before.invocations, work.invocations)]
+            new_timers = _not_in(work.timers, before.timers)
+            result.timers = [(name, timer.pending) for name, timer in new_timers if timer.pending]
+            result.invocations = _not_in(work.invocations, before.invocations)
+        return result
+
+
+def _not_in(work: Mapping[str, T], other: Mapping[str, T]) -> list[tuple[str, T]]:
+    """By identity, since a state that is entered again gets new work under the old name."""
+    return [(name, state) for name, state in work.items() if other.get(name) is not state]
+
+
+def _is_elapsed_due(at: At, value: date | None, timer: TimerState) -> bool:
+    """0.1.0 counted the offset after a date in elapsed time. Such a deadline has not moved."""
+    return type(value) is date and timer.due == at.due(datetime.combine(value, time.min))
 
 
 class _NeedsPayload(BaseException):

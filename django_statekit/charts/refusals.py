@@ -1,25 +1,21 @@
 """The wording of the refusals that a chart gives."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from pydantic import ValidationError
 
 from . import limits
 from .codecs import describe, errors_by_field
+from .definition import Event
 from .errors import EventRefused, Unstorable, suggestion
 from .snapshot import Snapshot
 from .step import Refuse
 from .values import scrub
 
-if TYPE_CHECKING:
-    from .machine import BaseMachine
-
 
 def subject(machine: str, instance: Any) -> str:
-    """Names a row by class and key alone: its `__str__` may query, or tell too much."""
+    """Names a row by class and key alone: its `__str__` may query or reveal private data."""
     if hasattr(instance, "pk"):
         return f"{type(instance).__name__} {instance.pk}"
     return f'Machine "{machine}"'
@@ -38,9 +34,14 @@ def invalid_payload(event: str, error: ValidationError | Unstorable) -> EventRef
 
 
 def not_taken(
-    machine: BaseMachine, snapshot: Snapshot, event: str, instance: Any, refusal: Refuse | None
+    events: Mapping[str, Event],
+    snapshot: Snapshot,
+    event: str,
+    instance: Any,
+    refusal: Refuse | None,
 ) -> EventRefused:
-    opening = f'{subject(machine.name, instance)} cannot "{event}" in state "{snapshot.value}"'
+    machine = snapshot.configuration.family.chart.name
+    opening = f'{subject(machine, instance)} cannot "{event}" in state "{snapshot.value}"'
     if snapshot.configuration.choices_for(event):
         reason = "" if refusal is None else str(refusal.reason)
         return EventRefused(f"{opening}: {reason or 'a guard refused it.'}", "guard_failed", reason)
@@ -51,7 +52,7 @@ def not_taken(
         name
         for node in reversed(snapshot.configuration.nodes)
         for name, transitions in node.on.items()
-        if transitions and name in machine.events and machine.events[name].public
+        if transitions and name in events and events[name].public
     )
     advice = f" From here it accepts: {', '.join(accepted)}." if accepted else ""
     return EventRefused(f"{opening}.{advice}", "wrong_state")

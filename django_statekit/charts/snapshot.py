@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from .configuration import Configuration, Memory
+from .context_keys import Record
 from .errors import suggestion
 from .names import plain
 from .nodes import Chart, Node
@@ -45,13 +46,20 @@ class Message(NamedTuple):
     field: str | None
 
 
+class Unknown(NamedTuple):
+    """What was stored, perhaps by newer code, that a snapshot only carries to its next dump."""
+
+    keys: Mapping[str, Any]  # of the stored snapshot itself
+    records: Sequence[Record]  # of its context
+
+
 class Snapshot:
     """Steps never change a snapshot, and neither should you.
 
     Two are equal if their states, context and history memory are, whatever their timers' times.
     """
 
-    __slots__ = ("configuration", "context", "history", "invocations", "timers")
+    __slots__ = ("configuration", "context", "history", "invocations", "timers", "unknown")
 
     def __init__(
         self,
@@ -60,12 +68,17 @@ class Snapshot:
         history: Memory,
         timers: Mapping[str, TimerState],
         invocations: Mapping[str, InvocationState],
+        unknown: Unknown | None,
     ) -> None:
         self.configuration = configuration
         self.context = context
         self.history = history
         self.timers = timers
         self.invocations = invocations
+        self.unknown = unknown
+
+    def replace(self, **changes: Any) -> Snapshot:
+        return Snapshot(**{name: getattr(self, name) for name in self.__slots__} | changes)
 
     @property
     def value(self) -> str:
@@ -104,8 +117,8 @@ class Snapshot:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         # The chart is shared, not copied.
-        parts = deepcopy((self.context, self.history, self.timers, self.invocations), memo)
-        return Snapshot(self.configuration, *parts)
+        parts = (self.context, self.history, self.timers, self.invocations, self.unknown)
+        return Snapshot(self.configuration, *deepcopy(parts, memo))
 
     def __repr__(self) -> str:
         return f"<Snapshot {self.value}>"

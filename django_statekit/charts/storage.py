@@ -1,27 +1,26 @@
 """A snapshot as JSON values. Empty parts are left out."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
 from .codecs import describe, errors_by_field
 from .errors import Stranded
+from .machine import BaseMachine
 from .refusals import subject
-from .snapshot import InvocationState, Snapshot, TimerState
-
-if TYPE_CHECKING:
-    from .machine import BaseMachine
+from .snapshot import InvocationState, Snapshot, TimerState, Unknown
 
 FORMAT = 1
+_KEYS = frozenset({"value", "format", "context", "history", "timers", "invocations"})
 
 
 def dump(machine: BaseMachine, snapshot: Snapshot) -> dict[str, Any]:
     stored: dict[str, Any] = {"value": snapshot.configuration.value, "format": FORMAT}
-    if context := machine.context_codec.store_checked(snapshot.context):
+    if snapshot.unknown:
+        stored.update(snapshot.unknown.keys)
+    if context := dump_context(machine, snapshot):
         stored["context"] = context
     if snapshot.history:
         stored["history"] = dict(snapshot.history)
@@ -31,13 +30,25 @@ def dump(machine: BaseMachine, snapshot: Snapshot) -> dict[str, Any]:
             for name, timer_state in snapshot.timers.items()
         }
     if snapshot.invocations:
-        stored["invocations"] = {name: list(asked) for name, asked in snapshot.invocations.items()}
+        stored["invocations"] = {
+            name: list(started) for name, started in snapshot.invocations.items()
+        }
     return stored
 
 
+def dump_context(machine: BaseMachine, snapshot: Snapshot) -> Any:
+    loaded = snapshot.unknown.records if snapshot.unknown else ()
+    return machine.context_codec.dump(snapshot.context, loaded)
+
+
 def load(
-    machine: BaseMachine, value: str, stored: Mapping[str, Any], instance: Any = None
+    machine: BaseMachine,
+    value: str,
+    stored: Mapping[str, Any],
+    instance: Any = None,
+    own_keys: Collection[str] = (),
 ) -> Snapshot:
+    """`own_keys` are the keys of `stored` that the caller reads and writes itself."""
     if stored.get("format", FORMAT) > FORMAT:
         raise _stranded(
             machine, instance, "was stored by a newer django-statekit. Upgrade this process."
@@ -64,7 +75,10 @@ def load(
         timers[name] = TimerState(due and datetime.fromisoformat(due), fired)
     for name, parts in stored.get("invocations", {}).items():
         invocations[name] = InvocationState(*parts)
-    return Snapshot(configuration, context, stored.get("history", {}), timers, invocations)
+    keys = {key: stored[key] for key in stored if key not in _KEYS and key not in own_keys}
+    records = machine.context_codec.unknown_records(context, stored.get("context"))
+    unknown = Unknown(keys, records) if keys or records else None
+    return Snapshot(configuration, context, stored.get("history", {}), timers, invocations, unknown)
 
 
 def _stranded(machine: BaseMachine, instance: Any, problem: str) -> Stranded:

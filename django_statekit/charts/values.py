@@ -14,6 +14,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from fractions import Fraction
 from typing import Any
 from uuid import UUID
 
@@ -22,7 +23,11 @@ from pydantic import BaseModel, SecretStr
 from . import limits
 from .errors import Unstorable
 
+IMMUTABLE = frozenset(
+    {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
+)
 UNSTORABLE_CHARACTER = re.compile("[\x00\ud800-\udfff]")
+_TOO_MANY_DIGITS = 10**limits.INTEGER_DIGITS
 
 # Each is (tag, type, write, read). A datetime is also a date, so it comes first.
 _TAGGED: list[tuple[str, type, Callable[[Any], Any], Callable[[Any], Any]]] = [
@@ -78,14 +83,14 @@ def conceal(stored: Any) -> Any:
 
 
 def fingerprint(value: Any) -> bytes | None:
-    """Changes with any edit made in place, even one that `==` or `repr` hides."""
+    """Bytes that differ after any edit made in place, even one that `==` and `repr` miss."""
     with suppress(Exception):
         return pickle.dumps(value)
     return None
 
 
 def scrub(text: str) -> str:
-    """Free text, such as an error's, with what a database refuses replaced."""
+    """Replace the characters that a database refuses, in free text such as an error message."""
     return UNSTORABLE_CHARACTER.sub("\ufffd", text)
 
 
@@ -136,6 +141,14 @@ class _Encoder:
             return self.encode(value.value, depth)
         if isinstance(value, str):
             return self.encode(str.__str__(value), depth)
+        if (
+            isinstance(value, int | Fraction)
+            and max(map(abs, value.as_integer_ratio())) >= _TOO_MANY_DIGITS
+        ):
+            raise Unstorable(
+                f"{self.what} holds an integer longer than the limit of "
+                f"{limits.INTEGER_DIGITS:,} digits. Use text or bytes for it."
+            )
         for tag, kind, write, _ in _TAGGED:
             if isinstance(value, kind):
                 return {tag: self.encode(write(value), depth)}

@@ -202,7 +202,7 @@ class Executor:
         """Make a step's result the truth. If this raises, nothing has changed."""
         old, new = self.snapshot, result.snapshot
         if new.context is not old.context:
-            self.machine.context_codec.check_change(old.context, new.context)
+            self.machine.context_codec.store_checked(new.context)
         if result.stopped or result.invocations or result.outputs or result.messages:
             self._start_work(result, turn, of)
         self.snapshot = new

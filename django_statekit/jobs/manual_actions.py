@@ -10,7 +10,7 @@ from django.db import IntegrityError
 
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.nodes import INTERNAL
-from django_statekit.charts.snapshot import Result, Snapshot, TimerState
+from django_statekit.charts.snapshot import Result, TimerState
 from django_statekit.rows import job_changes
 from django_statekit.rows.access import identify
 from django_statekit.rows.bound_machine import machine_by_label
@@ -106,6 +106,4 @@ def _after(row: LockedRow, job: Job, cause: Cause) -> Result:
         n: TimerState(a.due, fired=True) if n == job.name else a for n, a in old.timers.items()
     }
     invocations = {name: asked for name, asked in old.invocations.items() if name != job.name}
-    return Result(
-        Snapshot(old.configuration, old.context, old.history, timers, invocations), [job.name]
-    )
+    return Result(old.replace(timers=timers, invocations=invocations), [job.name])

@@ -8,8 +8,7 @@ from typing import Any
 from django.core.files import File
 from django.db.models import Model
 
-from django_statekit.charts.codecs import IMMUTABLE
-from django_statekit.charts.values import fingerprint
+from django_statekit.charts.values import IMMUTABLE, fingerprint
 from django_statekit.db.select_sql import AnyField
 
 from .bound_machine import machines_of

@@ -6,7 +6,7 @@ from typing import Any
 from django_statekit.charts import adopt_and_force
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.names import plain
-from django_statekit.charts.snapshot import Snapshot, known_path
+from django_statekit.charts.snapshot import known_path
 from django_statekit.tables import Entry
 
 from . import state_data
@@ -40,7 +40,7 @@ def force(
     old = row.record(bound).snapshot
     if context is not None:
         context = machine.context_codec.parse(context)[0]
-        old = Snapshot(old.configuration, context, old.history, old.timers, old.invocations)
+        old = old.replace(context=context)
     result = adopt_and_force.force(
         machine, old, value, settle=settle, instance=row.instance, actor=actor, now=row.now
     )

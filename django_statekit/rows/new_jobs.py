@@ -11,6 +11,7 @@ from django.db.models import Model
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.nodes import Invocation
 from django_statekit.charts.snapshot import InvocationState, Message, Result
+from django_statekit.charts.storage import dump_context
 from django_statekit.columns import digest, new_id
 from django_statekit.conf import options
 from django_statekit.db.querysets import write_database
@@ -88,7 +89,7 @@ def _start(
 ) -> Job:
     # Every attempt and the compensation get the same arguments, even if the row is deleted.
     data = request._asdict() | {
-        "context": bound.machine.context_codec.store(record.snapshot.context),
+        "context": dump_context(bound.machine, record.snapshot),
         "compensates": invocation.definition.compensate is not None,
     }
     job = new_job(row, bound, record, Job.Kind.INVOCATION, invocation.name, row.now, data=data)
@@ -126,7 +127,7 @@ def _outgoing(
             data = {
                 "event": output.name,
                 "payload": ANY_PAYLOAD.store(output.payload),
-                "context": bound.machine.context_codec.store(record.snapshot.context),
+                "context": dump_context(bound.machine, record.snapshot),
             }
             job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
             job.queue = listener.queue or ""

@@ -11,6 +11,9 @@ from django_statekit.charts.snapshot import Snapshot
 
 from .bound_machine import BoundMachine
 
+# What `to_data` writes beside the snapshot. Any other key is kept as it is stored.
+_ROW_KEYS = frozenset({"run", "row", "version", "entered", "model", "jobs"})
+
 
 @dataclass(slots=True)
 class StateData:
@@ -62,7 +65,7 @@ def read(bound: BoundMachine, instance: Model, value: str | None = None) -> Stat
         data.get("value", ""),
         data.get("entered", {}),
         data.get("jobs", {}),
-        storage.load(bound.machine, value, data, instance),
+        storage.load(bound.machine, value, data, instance, _ROW_KEYS),
     )
 
 

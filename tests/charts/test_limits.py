@@ -1,9 +1,13 @@
 import sys
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
 
 import pytest
 
 from django_statekit import (
     ChartError,
+    Event,
     EventRefused,
     Executor,
     Final,
@@ -135,3 +139,20 @@ def test_the_cache_of_configurations_is_bounded(monkeypatch):
     machine = chart({f"s{n}": State(on={"go": f"s{(n + 1) % 100}"}) for n in range(100)})
     assert after(machine, *["go"] * 250).value == "s50"
     assert len(machine.configurations._by_value) <= 10
+
+
+@pytest.mark.parametrize("declared", [None, int, Any, float, Decimal, Fraction, dict[int, int]])
+@pytest.mark.parametrize("wrap", [int, lambda n: {-n: 1}, Fraction], ids=["int", "key", "fraction"])
+def test_digits_of_an_integer_in_a_payload(declared, wrap):
+    machine = chart({"a": State(on={"go": "a"})}, events={"go": Event(payload=declared)})
+    with pytest.raises(EventRefused) as refused:
+        machine.transition(after(machine), "go", wrap(10**5000))
+    assert refused.value.code == "invalid_payload"
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda s: s.context.update(n=10**5000), lambda s: s.emit("x", [10**5000])]
+)
+def test_digits_of_an_integer_in_a_context_or_output(keep):
+    with pytest.raises(Unstorable, match="4,300 digits"):
+        Executor(chart({"a": State(on={"go": To(do=keep)})}, context={"n": 0})).send("go")

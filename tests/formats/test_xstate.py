@@ -6,7 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from django_statekit import At, ChartError, Event, EventRefused, Invoke, Machine
+from django_statekit import (
+    At,
+    ChartError,
+    Event,
+    EventRefused,
+    Executor,
+    Invoke,
+    Machine,
+    VirtualClock,
+)
 from django_statekit.formats.xstate import source
 from django_statekit.retry import Retry
 
@@ -353,3 +362,33 @@ def test_an_async_guard_is_refused():
 
     with pytest.raises(ChartError, match="async"):
         review(guards={"Is it long enough?": slow})
+
+
+@pytest.mark.parametrize(("written", "is_present"), [({}, True), ([{}], True), (None, False)])
+@pytest.mark.parametrize("key", ["done", "onDone", "onError", "always"])
+def test_an_empty_transition_hides_its_event_from_ancestors(key, written, is_present):
+    def call(call):
+        if key == "onError":
+            raise OSError
+
+    inner = {
+        "done": {"initial": "end", "states": {"end": {"type": "final"}}, "onDone": written},
+        "always": {"always": written},
+    }.get(key, {"invoke": {"src": "call", key: written}})
+    way_out = {"always": "caught"} if key == "always" else {"on": {"*": "caught"}}
+    outer = {"initial": "inner", "states": {"inner": inner}, **way_out}
+    config = {"initial": "outer", "states": {"outer": outer, "caught": {}}}
+    clock = VirtualClock()
+    executor = Executor(Machine.from_xstate(config, services={"call": call}), clock=clock)
+    clock.advance(1)
+    assert executor.snapshot.matches("outer") is is_present
+
+
+@pytest.mark.parametrize("written", [{}, None, ""])
+def test_an_empty_handler_or_timer_hides_its_event_from_ancestors(written):
+    inner = {"on": {"go": written}, "after": {"5": written}}
+    config = {"initial": "a", "on": {"*": ".caught"}, "states": {"a": inner, "caught": {}}}
+    clock = VirtualClock()
+    executor = Executor(Machine.from_xstate(config), clock=clock)
+    clock.advance(1)
+    assert executor.send("go").value == "a"

@@ -120,6 +120,10 @@ class Reader:
             for branch in listed(written)
         ]
 
+    def _optional(self, spec: Spec, written: Any) -> Branches:
+        """XState skips what is false in JavaScript, where an empty object is true."""
+        return self._branches(spec, written) if written or isinstance(written, Mapping) else []
+
     def _grouped(self, spec: Spec, option: str, key: str) -> dict[str, Branches]:
         """`on` or `after`, which XState 4 also takes as a list of transitions that hold `key`."""
         written = spec.config.get(option)
@@ -139,7 +143,7 @@ class Reader:
         config = spec.config
         self.outline.check_keys(config, _STATE_KEYS if spec.parent else _ROOT_KEYS, str(spec))
         on = self._grouped(spec, "on", "event")
-        always = on.pop("", []) + self._branches(spec, config.get("always") or ())
+        always = on.pop("", []) + self._optional(spec, config.get("always"))
         if spec.children:
             self._note_event("done", spec.id, spec.path)
         after: dict[Any, Branches] = {}
@@ -148,7 +152,7 @@ class Reader:
             after.setdefault(delay, []).extend(branches)
             event = self._note_event("after", f"{key}.{spec.id}", spec.path, timer_label(delay))
             self.internal_events[f"xstate.after({key})#{spec.id}"] = [event]
-        done = self._branches(spec, config.get("onDone") or ())
+        done = self._optional(spec, config.get("onDone"))
         return _Handlers(on, after, always, done, self._invocations(spec))
 
     def _note_event(self, kind: str, suffix: str, path: str, label: str = "") -> str:
@@ -186,9 +190,7 @@ class Reader:
                 self._note_event("error", name, spec.path, label)
             invoke = self.code.service(src, given_input)
             invoke = replace(invoke, name=label, source=src)
-            done, failed = (
-                self._branches(spec, config.get(k) or ()) for k in ("onDone", "onError")
-            )
+            done, failed = (self._optional(spec, config.get(k)) for k in ("onDone", "onError"))
             found.append((invoke, done, failed))
         return found
 
