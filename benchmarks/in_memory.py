@@ -19,7 +19,7 @@ from transitions.extensions import HierarchicalMachine
 
 from django_statekit import Executor, Machine, Parallel, State, To
 
-TARGETS = {"flat": 2, "nested": 3, "parallel": 3, "guard and action": 3}
+SHAPES = ("flat", "nested", "parallel", "guard and action")
 # The last chart again. statekit copies its context and checks the changes, and peers do neither.
 HARDER = {
     "counting in Decimal": {"count": Decimal(0)},
@@ -38,7 +38,6 @@ class Row(NamedTuple):
     microseconds: dict[str, float]  # the median for each library
     fastest_peer: str
     ratio: float
-    target: float
 
 
 def with_statekit(shape: str, context: dict[str, Any]) -> Subject:
@@ -162,7 +161,7 @@ def with_python_statemachine(shape: str, context: dict[str, Any]) -> Subject:
         def add(self) -> None:
             self.count += 1
 
-    chart = dict(zip(TARGETS, (Flat, Nested, Regions, Guarded), strict=True))[shape]()
+    chart = dict(zip(SHAPES, (Flat, Nested, Regions, Guarded), strict=True))[shape]()
     vars(chart).update(context)
     return Subject(
         partial(chart.send, "go"),
@@ -192,7 +191,7 @@ def check(library: str, shape: str, subject: Subject) -> None:
 def measure(rounds: int = 25) -> list[Row]:
     """Time each shape, with the libraries taking turns in every round."""
     rows = []
-    cases = [(shape, shape, {"count": 0}) for shape in TARGETS]
+    cases = [(shape, shape, {"count": 0}) for shape in SHAPES]
     cases += [(name, "guard and action", context) for name, context in HARDER.items()]
     for name, shape, context in cases:
         subjects = {library: make(shape, context) for library, make in LIBRARIES.items()}
@@ -207,13 +206,13 @@ def measure(rounds: int = 25) -> list[Row]:
                 samples[library].append(seconds / events[library] * 1e6)
         medians = {library: median(times) for library, times in samples.items()}
         peer = min(medians.keys() - {"statekit"}, key=medians.__getitem__)
-        rows.append(Row(name, medians, peer, medians[peer] / medians["statekit"], TARGETS[shape]))
+        rows.append(Row(name, medians, peer, medians[peer] / medians["statekit"]))
     return rows
 
 
 if __name__ == "__main__":
     logging.disable()
-    print(f"{'µs per event':18}", *(f"{name:>20}" for name in LIBRARIES), "  ratio  target")
+    print(f"{'µs per event':18}", *(f"{name:>20}" for name in LIBRARIES), "  ratio")
     for row in measure():
         times = (f"{time:20.2f}" for time in row.microseconds.values())
-        print(f"{row.shape:18}", *times, f"{row.ratio:6.2f}x {row.target:6}x")
+        print(f"{row.shape:18}", *times, f"{row.ratio:6.2f}x")

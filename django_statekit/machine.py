@@ -16,7 +16,7 @@ from .formats.diagrams.mermaid import to_mermaid
 from .formats.diagrams.svg import to_svg
 from .formats.lint import lint
 from .formats.table import Row, table_states
-from .formats.xstate.implementations import Kinds
+from .formats.xstate.implementations import Provided
 from .formats.xstate.reader import Reader
 from .formats.xstate.source import Source, load
 from .formats.xstate.writer import Writer
@@ -44,10 +44,10 @@ class Machine(BaseMachine):
     ) -> Machine:
         """Read an XState 4 or 5 config: a dict, JSON text or the path of a file."""
         kinds = {"actions": actions, "guards": guards, "services": services, "delays": delays}
-        given: Kinds = {kind: {} if found is None else found for kind, found in kinds.items()}
+        given: Provided = {kind: {} if found is None else found for kind, found in kinds.items()}
         reader = Reader(load(config), name, given, strict, version)
         machine = cls(
-            reader.outline.name,
+            reader.tree.name,
             context=reader.context() if context is None else context,
             events=events,
             middleware=middleware,

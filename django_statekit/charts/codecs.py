@@ -33,11 +33,11 @@ def describe(errors: dict[str, list[str]]) -> str:
 def _copy(value: Any) -> Any:
     """Ten times faster than `deepcopy`. As after storing, no two parts are the same object."""
     if type(value) is dict:
-        twin = value.copy()
+        copied = value.copy()
         for key, item in value.items():
             if type(item) not in IMMUTABLE:
-                twin[key] = _copy(item)
-        return twin
+                copied[key] = _copy(item)
+        return copied
     if type(value) is list:
         return [item if type(item) in IMMUTABLE else _copy(item) for item in value]
     return copy.deepcopy(value)
@@ -242,6 +242,8 @@ def context_codec(machine: str, declared: Any) -> ContextCodec:
     except ValidationError as error:
         problems = describe(errors_by_field(error))
         raise ChartError(f"{what} needs a default for every field ({problems}).") from error
-    except (PydanticUserError, Unstorable) as error:
+    except Unstorable as error:
+        raise ChartError(str(error)) from error
+    except PydanticUserError as error:
         raise ChartError(f"{what} cannot be used: {error}") from error
     raise ChartError(f"{what} must be a dataclass, a pydantic model class or a dict of defaults.")

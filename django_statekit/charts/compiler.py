@@ -12,7 +12,7 @@ from django_statekit.middleware import Middleware, check_middleware
 from django_statekit.retry import Retry, as_timedelta
 
 from . import limits
-from .definition import At, BaseState, Final, History, Invoke, Parallel, SparingTo, State, To
+from .definition import At, BaseState, Final, History, Invoke, Parallel, State, To, Version4To
 from .errors import ChartError, suggestion
 from .names import duration_name, function_name, humanize, name_problem, plain
 from .nodes import (
@@ -61,7 +61,7 @@ def is_async(function: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, (called, type(called).__call__)))
 
 
-def _folded(name: str) -> str:
+def _collation_key(name: str) -> str:
     """A name as MySQL's default collations compare it."""
     letters = unicodedata.normalize("NFKD", name.rstrip().casefold())
     return "".join(letter for letter in letters if not unicodedata.combining(letter))
@@ -80,7 +80,7 @@ def _kind(definition: BaseState | History) -> Kind:
 class _Compiler:
     def __init__(self, name: str, middleware: Sequence[Middleware], imported: bool) -> None:
         self.name = name
-        self.middleware = self.checked("its middleware", *listed(middleware))
+        self.middleware = self.valid_middleware("its middleware", *listed(middleware))
         self.imported = imported
         self.nodes: dict[str, Node] = {}
         self.timers: dict[str, Timer] = {}
@@ -91,7 +91,7 @@ class _Compiler:
     def compile(self, definition: State) -> Chart:
         root = self.add_node("", definition, None, 0)
         if not root.children:
-            self.object_to("no_states", root, "it has no states.")
+            self.fail_or_warn("no_states", root, "it has no states.")
         for node in self.nodes.values():
             self.link(node)
         for node in self.nodes.values():
@@ -101,8 +101,8 @@ class _Compiler:
     def fail(self, problem: str) -> NoReturn:
         raise ChartError(f'Machine "{self.name}": {problem}')
 
-    def object_to(self, code: str, node: Node, problem: str) -> None:
-        """Fail, unless the chart is imported: XState runs charts with such faults."""
+    def fail_or_warn(self, code: str, node: Node, problem: str) -> None:
+        """Fail, or leave a lint finding if the chart is imported, since XState accepts it."""
         if not self.imported:
             self.fail(problem)
         self.tolerated.append(Finding(code, problem, node.path))
@@ -127,11 +127,11 @@ class _Compiler:
         for child_key, child_definition in self.mapping(node, "states").items():
             child = self.add_node(child_key, child_definition, node, depth + 1)
             (node.histories if child.kind == "history" else node.children)[child.key] = child
-            if (twin := siblings.setdefault(_folded(child.key), child.path)) != child.path:
-                self.object_to(
+            if (first := siblings.setdefault(_collation_key(child.key), child.path)) != child.path:
+                self.fail_or_warn(
                     "name_collision",
                     child,
-                    f'states "{twin}" and "{child.path}" differ only by case, accents or trailing '
+                    f'states "{first}" and "{child.path}" differ only by case, accents or trailing '
                     "spaces, so some databases cannot tell them apart. Rename one.",
                 )
         if node.histories and not node.children:
@@ -165,7 +165,7 @@ class _Compiler:
         if node.children:
             self.add_internal(node, node.done_event, "its on_done", definition.on_done)
         elif definition.on_done:
-            self.object_to(
+            self.fail_or_warn(
                 "unused_transition",
                 node,
                 f"{node} has on_done but no child states, so it never finishes.",
@@ -183,7 +183,7 @@ class _Compiler:
         if node.kind != "compound":
             if definition.initial is not None:
                 why = "enters all its children" if node.children else "has no child states"
-                self.object_to(
+                self.fail_or_warn(
                     "unused_initial",
                     node,
                     f'{node} has initial="{definition.initial}", but it {why}.',
@@ -256,7 +256,7 @@ class _Compiler:
             if not isinstance(to, To):
                 self.fail(f"{node} sends {what} to {to!r}. Use a state's name, To(), or a list.")
             if found and found[-1].guard is None:
-                self.object_to(
+                self.fail_or_warn(
                     "shadowed_branch",
                     node,
                     f"in {node}, branch {len(found) + 1} of {what} can never be taken, because the "
@@ -271,8 +271,8 @@ class _Compiler:
             transition = Transition(
                 node, event, targets, to.guard, actions, reenter, to.description
             )
-            transition.reenters_by_choice = bool(to.reenter) and not self.imported
-            transition.sparing = isinstance(to, SparingTo)
+            transition.explicit_reenter = bool(to.reenter) and not self.imported
+            transition.is_version_4 = isinstance(to, Version4To)
             found.append(transition)
         return tuple(found)
 
@@ -287,7 +287,7 @@ class _Compiler:
         except (TypeError, ValueError) as error:
             self.fail(f"{what} of {node} cannot be used: {error}")
 
-    def checked(self, what: str, *middleware: Middleware) -> tuple[Middleware, ...]:
+    def valid_middleware(self, what: str, *middleware: Middleware) -> tuple[Middleware, ...]:
         try:
             check_middleware(middleware)
         except ValueError as error:
@@ -334,7 +334,7 @@ class _Compiler:
         if not timeout:
             self.fail(f'the timeout of "{label}" in {node} must be more than zero.')
         what = f'the middleware of "{label}" in {node}'
-        middleware = self.checked(what, *self.middleware, *listed(invoke.middleware))
+        middleware = self.valid_middleware(what, *self.middleware, *listed(invoke.middleware))
         done, failed = (internal_event(kind, node.path, label) for kind in ("result", "error"))
         invocation = Invocation(name, node, done, failed, invoke, timeout, middleware, label)
         self.invocations[name] = invocation

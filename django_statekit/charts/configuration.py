@@ -16,23 +16,23 @@ from typing import Any
 from .definition import History
 from .nodes import Chart, Node, Transition, is_wildcard
 
-Memory = Mapping[str, Sequence[str]]  # the paths that each history state remembers
+HistoryValues = Mapping[str, Sequence[str]]  # the paths that each history state remembers
 
 ALWAYS = ""
 _CACHE_SIZE = 2048
-# A configuration weighs as much as its states, plus a fixed part.
+# Bounds the memory of cached configurations: each counts its states, plus a fixed overhead.
 _CACHE_WEIGHT, _FIXED_WEIGHT = 200_000, 20
 _document_order = attrgetter("order")
 
 
-def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
+def _cache(cache: dict[Any, Any], key: Any, value: Any) -> None:
     if len(cache) >= _CACHE_SIZE:
         cache.clear()
     cache[key] = value
 
 
 class Configurations:
-    """The configurations of one chart, each made once."""
+    """The configurations of one chart, cached by their stored value."""
 
     def __init__(self, chart: Chart) -> None:
         self.chart = chart
@@ -90,7 +90,7 @@ class Choices:
         self.chains = tuple(chains)
         self.only = self.chains[0] if len(self.chains) == 1 else None
         first = tuple(dict.fromkeys(chain[0] for chain in self.chains))
-        # What is selected, if no guard has a say.
+        # The selected transitions, when no guard needs asking.
         self.unguarded = None if any(t.guard is not None for t in first) else first
 
     def __bool__(self) -> bool:
@@ -123,7 +123,7 @@ class Configuration:
             return known
         own = {
             node: node.always if event == ALWAYS else node.candidates(event)
-            for node in self._might_handle(event)
+            for node in self._possible_handlers(event)
         }
         below = {node for top in own if own[top] for node in (top, *self.inside(top))}
         chains = dict.fromkeys(
@@ -131,11 +131,11 @@ class Configuration:
             for leaf in sorted(below, key=_document_order)
             if not leaf.children
         )
-        _keep(self.choices, event, found := Choices(chains))
+        _cache(self.choices, event, found := Choices(chains))
         return found
 
-    def _might_handle(self, event: str) -> Sequence[Node]:
-        """Indexed, since each of many regions may raise a done event of its own."""
+    def _possible_handlers(self, event: str) -> Sequence[Node]:
+        """Uses an index, since a scan for each region's done event would take quadratic time."""
         if self._handlers is None:
             handlers: dict[str, list[Node]] = {}
             for node in () if self.done else self.nodes:
@@ -146,13 +146,13 @@ class Configuration:
             self._handlers = handlers
         return [*self._handlers.get(event, ()), *self._handlers.get("*", ())]
 
-    def plan(self, selected: tuple[Transition, ...], memory: Memory) -> Plan:
+    def plan(self, selected: tuple[Transition, ...], memory: HistoryValues) -> Plan:
         if known := self.plans.get(selected):
             return known
         planner = _Planner(self, memory)
         plan = planner.plan(selected)
         if not planner.memory.was_read:
-            _keep(self.plans, selected, plan)
+            _cache(self.plans, selected, plan)
         return plan
 
 
@@ -162,10 +162,10 @@ class Plan:
 
     target: Configuration
     exited: frozenset[str]
-    remembered: Memory
+    remembered: HistoryValues
     actions: tuple[Any, ...]  # exit actions, then the transitions'
     entered: tuple[Node, ...]
-    entering: tuple[tuple[Node, tuple[str, ...]], ...]  # those with work, and their done events
+    entering: tuple[tuple[Node, tuple[str, ...]], ...]  # nodes with work, and their done events
 
 
 def entry_plan(target: Configuration, entered: Iterable[Node]) -> Plan:
@@ -175,7 +175,7 @@ def entry_plan(target: Configuration, entered: Iterable[Node]) -> Plan:
 def _plan(
     target: Configuration,
     exited: Sequence[Node],
-    remembered: Memory,
+    remembered: HistoryValues,
     actions: tuple[Any, ...],
     entered: Iterable[Node],
 ) -> Plan:
@@ -212,7 +212,7 @@ def _finished_by(final: Node, following: Node | None, active: set[Node]) -> tupl
     return tuple(events)
 
 
-def effective_targets(chart: Chart, targets: Iterable[Node], memory: Memory) -> list[Node]:
+def effective_targets(chart: Chart, targets: Iterable[Node], memory: HistoryValues) -> list[Node]:
     """The targets with each history state replaced by what it stands for."""
     found: list[Node] = []
     for target in targets:
@@ -221,18 +221,18 @@ def effective_targets(chart: Chart, targets: Iterable[Node], memory: Memory) -> 
             continue
         # States that have left the chart since they were remembered are forgotten.
         known = (chart.nodes.get(path) for path in memory.get(target.path, ()))
-        stands_for: Iterable[Node] = (
+        restored: Iterable[Node] = (
             [node for node in known if node and node.kind != "history"]
             or target.initial
             or target.parent.initial
             or target.parent.children.values()
         )
-        found += effective_targets(chart, stands_for, memory)
+        found += effective_targets(chart, restored, memory)
     return found
 
 
 def entry_set(
-    chart: Chart, domain: Node | None, targets: Iterable[Node], memory: Memory
+    chart: Chart, domain: Node | None, targets: Iterable[Node], memory: HistoryValues
 ) -> list[Node]:
     """The states to enter below `domain`, or from the root, to reach the targets."""
     chosen: dict[Node, Node] = {}
@@ -261,8 +261,8 @@ def _common_state(nodes: Sequence[Node]) -> Node:
     return next(up for up in lineage if all(up is node or up.contains(node) for node in nodes))
 
 
-class _WatchedMemory(dict[str, Sequence[str]]):
-    """Notes whether a plan depends on it, and so holds only this once."""
+class _TrackedHistory(dict[str, Sequence[str]]):
+    """Records whether it was read. A plan that depends on history cannot be cached."""
 
     was_read = False
 
@@ -272,10 +272,10 @@ class _WatchedMemory(dict[str, Sequence[str]]):
 
 
 class _Planner:
-    def __init__(self, source: Configuration, memory: Memory) -> None:
+    def __init__(self, source: Configuration, memory: HistoryValues) -> None:
         self.source = source
         self.chart = source.family.chart
-        self.memory = _WatchedMemory(memory)
+        self.memory = _TrackedHistory(memory)
 
     def plan(self, selected: Sequence[Transition]) -> Plan:
         if selected[0].event != ALWAYS:
@@ -284,7 +284,9 @@ class _Planner:
             selected = [transition for transition in selected if transition.source not in hidden]
         domains = {transition: self.domain(transition) for transition in selected}
         taken = self.without_conflicts(domains)
-        moves = [(t, domains[t], *self.spared(t, domains[t])) for t in taken if t.targets]
+        moves = [
+            (t, domains[t], *self.kept_by_version_4(t, domains[t])) for t in taken if t.targets
+        ]
         leaving = {
             node
             for _, domain, _, staying in moves
@@ -322,9 +324,11 @@ class _Planner:
     def exit_set(self, domain: Node | None) -> tuple[Node, ...]:
         return self.source.inside(domain) if domain else self.source.nodes
 
-    def spared(self, transition: Transition, domain: Node | None) -> tuple[list[Node], set[Node]]:
-        """The states in the domain that regions keep, and those that are not even restarted."""
-        if not transition.sparing:
+    def kept_by_version_4(
+        self, transition: Transition, domain: Node | None
+    ) -> tuple[list[Node], set[Node]]:
+        """The active states of untargeted regions, and all those that are not re-entered."""
+        if not transition.is_version_4:
             return [], set()
         source = transition.source
         targets = effective_targets(self.chart, transition.targets, self.memory)
@@ -339,26 +343,26 @@ class _Planner:
         return beside, staying
 
     def without_conflicts(self, domains: dict[Transition, Node | None]) -> list[Transition]:
-        """Of two that leave the same state, a descendant's wins, and otherwise the earlier."""
+        """When two transitions exit the same state, a descendant's wins, or else the earlier."""
         taken: dict[Transition, None] = {}
-        # Their domains are disjoint and in document order, so rivals are always at the end.
-        leavers: list[tuple[Transition, Node]] = []
+        # Their domains are disjoint and in document order, so conflicts are always at the end.
+        exiting: list[tuple[Transition, Node]] = []
         for transition, inner in domains.items():
             domain = inner or self.chart.root
-            if transition.sparing:
+            if transition.is_version_4:
                 domain = _common_state((transition.source, *transition.targets))
             if not transition.targets or not (domain.children or transition.reenter):
                 taken[transition] = None
                 continue
-            keep = len(leavers)
-            while keep and leavers[keep - 1][1].last >= domain.order:
+            keep = len(exiting)
+            while keep and exiting[keep - 1][1].last >= domain.order:
                 keep -= 1
-                if not leavers[keep][0].source.contains(transition.source):
+                if not exiting[keep][0].source.contains(transition.source):
                     break
             else:
-                for rival, _ in leavers[keep:]:
-                    del taken[rival]
-                leavers[keep:] = [(transition, domain)]
+                for loser, _ in exiting[keep:]:
+                    del taken[loser]
+                exiting[keep:] = [(transition, domain)]
                 taken[transition] = None
         return list(taken)
 

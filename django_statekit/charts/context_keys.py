@@ -96,7 +96,7 @@ def extra_attributes(value: Any) -> dict[type, set[str]]:
     return found
 
 
-def field_names(kind: type) -> set[str]:
+def field_names(kind: Any) -> set[str]:
     return (
         set(kind.model_fields)
         if issubclass(kind, BaseModel)

@@ -45,7 +45,7 @@ class To:
     description: str = ""
 
 
-class SparingTo(To):
+class Version4To(To):
     """A transition as XState 4 takes it: states that can stay active are not restarted."""
 
 

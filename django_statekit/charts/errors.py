@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, Literal
+from unicodedata import normalize
 
 Code = Literal[
     "unknown_event",
@@ -56,4 +57,6 @@ class Stranded(EventRefused):
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, with its leading space, or nothing."""
     close = get_close_matches(name, list(known), n=1)
+    if close and close[0] != name and normalize("NFKC", close[0]) == normalize("NFKC", name):
+        return f" {name!a} and {close[0]!a} look alike, but their Unicode characters differ."
     return f' Did you mean "{close[0]}"?' if close else ""

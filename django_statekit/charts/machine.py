@@ -78,7 +78,7 @@ class BaseMachine:
         for key, event in declared.items():
             name = plain(key)
             # A misspelt declaration would leave the real event without its permission.
-            if name not in events and (is_wildcard(name) or not self._is_caught(name)):
+            if name not in events and (is_wildcard(name) or not self._matches_wildcard(name)):
                 raise ChartError(
                     f'Machine "{self.name}" declares the event "{name}", which no state handles.'
                     + suggestion(str(name), named)
@@ -91,7 +91,7 @@ class BaseMachine:
             for name, event in events.items()
         }
 
-    def _is_caught(self, event: str) -> bool:
+    def _matches_wildcard(self, event: str) -> bool:
         if name_problem(event) or event.startswith(INTERNAL):
             return False
         return any(wildcard_matches(wildcard, event) for wildcard in self.wildcards)
@@ -99,7 +99,7 @@ class BaseMachine:
     def known_event(self, event: str) -> str:
         """The event's plain name, if the chart has it or a wildcard takes it."""
         name: str = plain(event)
-        if (isinstance(name, str) and name in self.events) or self._is_caught(name):
+        if (isinstance(name, str) and name in self.events) or self._matches_wildcard(name):
             return name
         raise refusals.unknown_event(self.name, name, self.events)
 
@@ -164,8 +164,7 @@ class BaseMachine:
         now: datetime | None = None,
     ) -> Result:
         """Apply an event, or raise `EventRefused`. The caller checks permissions."""
-        codec = self._payloads.get(event) if type(event) is str else None
-        if codec is ANY_PAYLOAD and payload is None:
+        if payload is None and type(event) is str and self._payloads.get(event) is ANY_PAYLOAD:
             return self.apply(snapshot, event, None, None, instance, actor, now)
         event = self.known_event(event)
         return self.apply(snapshot, event, *self.parse(event, payload), instance, actor, now)

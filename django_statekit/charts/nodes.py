@@ -109,8 +109,8 @@ class Transition:
     actions: tuple[Action, ...]
     reenter: bool
     description: str
-    reenters_by_choice: bool = False  # written with `reenter=True`, not given it by default
-    sparing: bool = False  # see `SparingTo`
+    explicit_reenter: bool = False  # written with `reenter=True`, not given it by default
+    is_version_4: bool = False  # see `Version4To`
 
 
 @dataclass(eq=False, slots=True)

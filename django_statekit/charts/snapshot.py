@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from .configuration import Configuration, Memory
+from .configuration import Configuration, HistoryValues
 from .context_keys import Record
 from .errors import suggestion
 from .names import plain
@@ -65,7 +65,7 @@ class Snapshot:
         self,
         configuration: Configuration,
         context: Any,
-        history: Memory,
+        history: HistoryValues,
         timers: Mapping[str, TimerState],
         invocations: Mapping[str, InvocationState],
         unknown: Unknown | None,
@@ -132,7 +132,7 @@ def is_active(configuration: Configuration, path: str) -> bool:
 
 
 def known_path(chart: Chart, path: str) -> str:
-    """A state's path from the root. A misspelt one is an error, not a state that is inactive."""
+    """A state's path from the root. A misspelt one raises, so it is not taken for inactive."""
     name = str(plain(path)).removeprefix("#")
     if name not in chart.nodes or chart.nodes[name].kind == "history":
         raise ValueError(

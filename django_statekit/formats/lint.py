@@ -64,13 +64,13 @@ def _leavable(reached: set[Node]) -> set[Node]:
     for node in reached:
         done_event = node.done_event
         for transition in _takeable(node):
-            # A state's on_done does not help the descendant that keeps it from finishing.
+            # on_done is no way out for a descendant that keeps the state from finishing.
             if transition.event != done_event and any(
                 node.children or target is not node for target in transition.targets
             ):
                 leavable.add(node)
             for target in transition.targets:
-                # One region takes the others with it.
+                # Leaving a parallel state from one region exits the other regions too.
                 for above in node.ancestors():
                     if above.contains(target):
                         break
@@ -101,7 +101,7 @@ def _restarted_timers(chart: Chart) -> Iterator[Finding]:
             continue
         longest = max(timers.values(), key=_length)
         for transition in _takeable(node):
-            if not transition.reenter or transition.reenters_by_choice:
+            if not transition.reenter or transition.explicit_reenter:
                 continue
             if not all(target is node or node.contains(target) for target in transition.targets):
                 continue
@@ -125,7 +125,7 @@ def _length(timer: Timer) -> float:
 
 
 def _swallowed(chart: Chart) -> Iterator[Finding]:
-    # For each state, the nearest work above or in it that is waited for: its state, label, event.
+    # For each state: the state, label and event of the nearest timer and invocation at or above it.
     awaited: dict[Node | None, dict[str, tuple[Node, str, str]]] = {None: {}}
     for node in chart.nodes.values():
         inherited = awaited[node.parent]

@@ -43,34 +43,31 @@ def is_collecting() -> bool:
 
 
 def transition(machine: str, event: str) -> None:
-    if _collector is not None:
-        _report("count", "transitions", {"machine": machine, "event": event})
+    _report("count", "transitions", {"machine": machine, "event": event})
 
 
 def refusal(machine: str, code: str) -> None:
-    if _collector is not None:
-        _report("count", "refusals", {"machine": machine, "code": code})
+    _report("count", "refusals", {"machine": machine, "code": code})
 
 
 def timer_lateness(machine: str, seconds: float) -> None:
-    if _collector is not None:
-        _report("observe", "timer_lateness_seconds", seconds, {"machine": machine})
+    _report("observe", "timer_lateness_seconds", seconds, {"machine": machine})
 
 
 def oldest_due(database: str, seconds: float) -> None:
-    if _collector is not None:
-        _report("gauge", "oldest_due_seconds", seconds, {"database": database})
+    _report("gauge", "oldest_due_seconds", seconds, {"database": database})
 
 
 def attempts(machine: str, name: str, *counters: AttemptCounter) -> None:
     """Add one to each of `counters` for an invocation or an in-process retry policy."""
-    if _collector is not None:
-        for counter in counters:
-            _report("count", counter, {"machine": machine, "name": name})
+    for counter in counters:
+        _report("count", counter, {"machine": machine, "name": name})
 
 
 def _report(method: str, *args: object) -> None:
     global _warned
+    if _collector is None:
+        return
     try:
         getattr(_collector, method)(*args)
     except Exception as error:

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from django_statekit.charts.errors import ChartError
-from django_statekit.retry.durations import LONGEST_DELAY, as_timedelta
+from django_statekit.retry.backoff import LONGEST_DELAY, as_timedelta
 
 T = TypeVar("T")
 

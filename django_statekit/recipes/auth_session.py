@@ -11,8 +11,8 @@ from django_statekit.charts.step import Refuse, Step
 from django_statekit.machine import Machine
 
 from ._options import duration
-from ._replies import answers_latest, is_current, next_request
-from ._sealed import Sealed, unseal
+from ._requests import is_current, next_request, replies_to_latest
+from ._secret_json import SecretJson, from_secret
 
 _CENTURY = timedelta(days=36_500)
 
@@ -38,7 +38,7 @@ class Grant(BaseModel, hide_input_in_errors=True):
     expires_at: datetime | None = Field(
         None, validation_alias=AliasChoices("expires_at", "expiresAt")
     )
-    user: Sealed = None
+    user: SecretJson = None
     reply_to: int | None = None
 
     @model_validator(mode="before")
@@ -67,11 +67,11 @@ class SessionContext:
 
     @property
     def user(self) -> Any:
-        return unseal(self.sealed_user)
+        return from_secret(self.sealed_user)
 
     @property
     def error(self) -> Any:
-        return unseal(self.sealed_error)
+        return from_secret(self.sealed_error)
 
 
 def auth_session(*, margin: timedelta | float = 60, name: str = "auth_session") -> Machine:
@@ -102,7 +102,7 @@ def auth_session(*, margin: timedelta | float = 60, name: str = "auth_session") 
         events={
             **dict.fromkeys(["login", "logout", "token_expired"], Event(payload=Discarded)),
             **dict.fromkeys(["success", "restore_session"], Event(payload=Grant)),
-            "failure": Event(payload=Sealed),
+            "failure": Event(payload=SecretJson),
         },
         states={
             "unauthenticated": State(
@@ -121,7 +121,7 @@ def auth_session(*, margin: timedelta | float = 60, name: str = "auth_session") 
 
 
 def is_current_failure(step: Step) -> bool | Refuse:
-    return answers_latest(step, unseal(step.payload))
+    return replies_to_latest(step, from_secret(step.payload))
 
 
 def has_no_token(step: Step) -> bool:

@@ -10,7 +10,7 @@ from django_statekit.charts.step import Step
 from django_statekit.machine import Machine
 
 from ._options import duration
-from ._replies import is_current, next_request
+from ._requests import is_current, next_request
 
 
 @dataclass

@@ -12,7 +12,7 @@ from django_statekit.middleware import Call
 from django_statekit.retry import Exponential
 
 from ._options import BadOption, count, duration, function
-from ._replies import invocation, is_current, keep_params, next_request
+from ._requests import invocation, is_current, keep_error, keep_params, next_request
 
 
 @dataclass
@@ -52,25 +52,25 @@ def polling(
     count("polling", "max_polls", max_polls)
     function("polling", "until", until)
     doubling = Exponential(first, cap=longest)
-    fence = None if invoke else is_current
+    guard = None if invoke else is_current
 
     def wait(step: Step) -> timedelta:
         return doubling(step.context.polls)
 
     def is_complete(step: Step) -> object:
-        return (fence is None or fence(step)) and until(step.payload)
+        return (guard is None or guard(step)) and until(step.payload)
 
     def has_polls_left(step: Step) -> object:
-        return (fence is None or fence(step)) and step.context.polls < max_polls
+        return (guard is None or guard(step)) and step.context.polls < max_polls
 
-    def go_on(keep: Callable[[Step], None]) -> list[To]:
-        return [To("waiting", guard=has_polls_left, do=keep), To("timeout", guard=fence, do=keep)]
+    def poll_again(keep: Callable[[Step], None]) -> list[To]:
+        return [To("waiting", guard=has_polls_left, do=keep), To("timeout", guard=guard, do=keep)]
 
-    judge = [To("complete", guard=is_complete, do=keep_status), *go_on(keep_status)]
+    on_status = [To("complete", guard=is_complete, do=keep_status), *poll_again(keep_status)]
     if invoke is None:
-        asking = State(entry=next_request, on={"status": judge})
+        asking = State(entry=next_request, on={"status": on_status})
     else:
-        call = invocation("polling", invoke, timeout, judge, go_on(keep_error))
+        call = invocation("polling", invoke, timeout, on_status, poll_again(keep_error))
         asking = State(entry=next_request, invoke=call)
     return Machine(
         name,
@@ -88,7 +88,3 @@ def polling(
 
 def keep_status(step: Step) -> None:
     step.context.status, step.context.error = step.payload, None
-
-
-def keep_error(step: Step) -> None:
-    step.context.error = step.payload

@@ -8,7 +8,7 @@ from fractions import Fraction
 from django_statekit.charts.definition import State, To
 from django_statekit.charts.step import Refuse, Step
 from django_statekit.machine import Machine
-from django_statekit.retry.durations import LONGEST_DELAY
+from django_statekit.retry.backoff import LONGEST_DELAY
 
 from ._options import BadOption, count, duration
 

@@ -11,7 +11,7 @@ from django_statekit.machine import Machine
 from django_statekit.middleware import Call
 from django_statekit.retry import Retry
 
-from ._replies import ONCE, invocation, is_current, keep_params, next_request
+from ._requests import ONCE, invocation, is_current, keep_error, keep_params, next_request
 
 
 @dataclass
@@ -30,9 +30,9 @@ def request(
     name: str = "request",
 ) -> Machine:
     """With `invoke`, the machine does the loading itself."""
-    fence = None if invoke else is_current
-    succeed = To("success", guard=fence, do=keep_data)
-    fail = To("error", guard=fence, do=keep_error)
+    guard = None if invoke else is_current
+    succeed = To("success", guard=guard, do=keep_data)
+    fail = To("error", guard=guard, do=keep_error)
     if invoke is None:
         loading = State(
             entry=next_request, on={"success": succeed, "error": fail, "cancel": "idle"}
@@ -56,10 +56,6 @@ def request(
 
 def keep_data(step: Step) -> None:
     step.context.data, step.context.error = step.payload, None
-
-
-def keep_error(step: Step) -> None:
-    step.context.error = step.payload
 
 
 def forget(step: Step) -> None:

@@ -11,10 +11,17 @@ from django_statekit.charts.step import Step
 from django_statekit.machine import Machine
 from django_statekit.middleware import Call, Proceed
 from django_statekit.retry import Backoff, Constant, Permanent, as_timedelta
-from django_statekit.retry.durations import LONGEST_DELAY
+from django_statekit.retry.backoff import LONGEST_DELAY
 
 from ._options import count, duration, function
-from ._replies import invocation, is_current, keep_params, next_request
+from ._requests import (
+    invocation,
+    is_current,
+    keep_error,
+    keep_params,
+    keep_result,
+    next_request,
+)
 
 
 @dataclass
@@ -52,13 +59,15 @@ def retry(
             return step.context.attempts < attempts and step.payload["type"] != "Permanent"
         return step.context.attempts < attempts and is_current(step)
 
-    fence = None if invoke else is_current
-    succeed = To("success", guard=fence, do=keep_result)
-    fail = [To("waiting", guard=may_retry, do=keep_error), To("failed", guard=fence, do=keep_error)]
+    guard = None if invoke else is_current
+    succeed = To("success", guard=guard, do=keep_result)
+    fail = [To("waiting", guard=may_retry, do=keep_error), To("failed", guard=guard, do=keep_error)]
     if invoke is None:
         attempting = State(entry=next_request, on={"success": succeed, "failure": fail})
     else:
-        call = invocation("retry", invoke, timeout, succeed, fail, middleware=[_as_one_call])
+        call = invocation(
+            "retry", invoke, timeout, succeed, fail, middleware=[_share_key_and_count]
+        )
         attempting = State(entry=next_request, invoke=call)
     return Machine(
         name,
@@ -78,15 +87,7 @@ def begin(step: Step) -> None:
     step.context = RetryContext(uuid4().hex)
 
 
-def keep_result(step: Step) -> None:
-    step.context.result = step.payload
-
-
-def keep_error(step: Step) -> None:
-    step.context.error = step.payload
-
-
-def _as_one_call(call: Call, proceed: Proceed) -> Any:
+def _share_key_and_count(call: Call, proceed: Proceed) -> Any:
     """Each attempt is an invocation of its own, but they share a key and a count."""
     context = call.context
     try:

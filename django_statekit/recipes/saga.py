@@ -65,9 +65,9 @@ def saga(
     for part, following in zip(parts, [*names[1:], "completed"], strict=True):
         limit = duration("saga", "timeout", timeout if part.timeout is None else part.timeout)
         shared = Invoke(part.action, part.retry or retry, limit, middleware=middleware)
-        states[part.name] = _doing(part, shared, following, unwind)
+        states[part.name] = _action_state(part, shared, following, unwind)
         if part.compensation:
-            states[_undo_state(part)] = _undoing(part, part.compensation, shared, unwind)
+            states[_undo_state(part)] = _compensation_state(part, part.compensation, shared, unwind)
             unwind = _undo_state(part)
     states |= dict.fromkeys(_ENDINGS, Final())
     return Machine(name, initial="idle", context=SagaContext, states=states)
@@ -115,12 +115,12 @@ def _for_step(call: Call, name: str, result: Any = None) -> Call:
     return replace(call, key=key, payload=call.context.payload, result=result)
 
 
-def _box(call: Call, proceed: Proceed) -> dict[str, Any]:
-    """Tells an action that returned None from one that never returned."""
+def _wrap_result(call: Call, proceed: Proceed) -> dict[str, Any]:
+    """Wraps the result, to tell an action that returned None from one that never returned."""
     return {"result": proceed(call)}
 
 
-def _doing(part: SagaStep, shared: Invoke, following: str, unwind: str) -> State:
+def _action_state(part: SagaStep, shared: Invoke, following: str, unwind: str) -> State:
     def act(call: Call) -> Any:
         return part.action(_for_step(call, part.name))
 
@@ -146,7 +146,7 @@ def _doing(part: SagaStep, shared: Invoke, following: str, unwind: str) -> State
         on_done=To(following, do=keep_result),
         on_error=on_error,
         compensate=undo_late_success if part.compensation else None,
-        middleware=(_box, *shared.middleware),
+        middleware=(_wrap_result, *shared.middleware),
     )
     return State(invoke=invoke)
 
@@ -156,7 +156,7 @@ def _drop_result(call: Call, proceed: Proceed) -> None:
     proceed(call)
 
 
-def _undoing(
+def _compensation_state(
     part: SagaStep, compensation: Callable[[Call], Any], shared: Invoke, unwind: str
 ) -> State:
     def undo(call: Call) -> Any:

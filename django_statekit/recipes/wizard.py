@@ -20,7 +20,8 @@ from django_statekit.charts.step import Refuse, Step
 from django_statekit.machine import Machine
 
 from ._options import BadOption
-from ._sealed import Sealed, unseal
+from ._requests import keep_error, keep_result
+from ._secret_json import SecretJson, from_secret
 
 _RESUME = "last_step"
 
@@ -32,7 +33,7 @@ class WizardContext:
     error: Any = None
 
 
-class _Page:
+class _WizardStep:
     """One step. Its rule is a type, a function of its data that answers as a guard, or None."""
 
     def __init__(self, machine: str, name: str, rule: Any) -> None:
@@ -41,14 +42,14 @@ class _Page:
             advice = "Give each step a type, a function of its data, or None."
             raise BadOption("wizard", "steps", {name: rule}, advice)
         self.name = name
-        self.shape = payload_codec(machine, name, rule if is_type else None)
+        self.codec = payload_codec(machine, name, rule if is_type else None)
         self.validator: Callable[[Any], object] | None = None if is_type else rule
 
     def has_secrets(self) -> bool:
-        if not isinstance(self.shape, TypedCodec):
+        if not isinstance(self.codec, TypedCodec):
             return False
         try:
-            return '"format": "password"' in json.dumps(self.shape.adapter.json_schema())
+            return '"format": "password"' in json.dumps(self.codec.adapter.json_schema())
         except PydanticUserError:
             return True  # a type with no schema may hold anything
 
@@ -57,7 +58,7 @@ class _Page:
         if sent is None and self.name in kept:
             return kept[self.name]
         try:
-            data = ANY_PAYLOAD.load(self.shape.parse(sent)[1])
+            data = ANY_PAYLOAD.load(self.codec.parse(sent)[1])
             answer = self.validator({} if data is None else data) if self.validator else True
         except ValidationError as error:
             return Refuse(describe(errors_by_field(error)))
@@ -75,15 +76,15 @@ def wizard(steps: Sequence[Any] | Mapping[str, Any], *, name: str = "wizard") ->
     """`steps` lists names, or maps each name to a payload type, a validator or None."""
     pages = _read_steps(name, steps)
     # All steps share `next`, so history cannot mask one step's fields and show another's.
-    sealed = any(page.has_secrets() for page in pages)
+    has_secrets = any(page.has_secrets() for page in pages)
     children: dict[str, State | History] = {}
     for index, page in enumerate(pages):
         on: dict[str, Transitions] = {}
         if page is pages[-1]:
-            on["next"] = _forward(page, None, sealed)
-            on["submit"] = _forward(page, "#submitting", sealed)
+            on["next"] = _forward(page, None, has_secrets)
+            on["submit"] = _forward(page, "#submitting", has_secrets)
         else:
-            on["next"] = _forward(page, pages[index + 1].name, sealed)
+            on["next"] = _forward(page, pages[index + 1].name, has_secrets)
         if index:
             on["back"] = pages[index - 1].name
         children[page.name] = State(on=on)
@@ -92,7 +93,9 @@ def wizard(steps: Sequence[Any] | Mapping[str, Any], *, name: str = "wizard") ->
         name,
         initial="form",
         context=WizardContext,
-        events=dict.fromkeys(["next", "submit"], Event(payload=Sealed)) if sealed else None,
+        events=dict.fromkeys(["next", "submit"], Event(payload=SecretJson))
+        if has_secrets
+        else None,
         states={
             "form": State(initial=pages[0].name, states=children, on={"cancel": "cancelled"}),
             "submitting": State(
@@ -108,12 +111,12 @@ def wizard(steps: Sequence[Any] | Mapping[str, Any], *, name: str = "wizard") ->
     )
 
 
-def _read_steps(machine: str, steps: Any) -> list[_Page]:
+def _read_steps(machine: str, steps: Any) -> list[_WizardStep]:
     listed = list(steps.items()) if isinstance(steps, Mapping) else steps
     advice = "Give a list of names, or a dict from each name to a type or a validator."
     if not isinstance(listed, list | tuple) or not listed:
         raise BadOption("wizard", "steps", steps, advice)
-    pages: dict[str, _Page] = {}
+    pages: dict[str, _WizardStep] = {}
     for given in listed:
         key, rule = given if isinstance(given, list | tuple) and len(given) == 2 else (given, None)
         if not isinstance(name := plain(key), str):
@@ -121,13 +124,15 @@ def _read_steps(machine: str, steps: Any) -> list[_Page]:
         if name in pages or name == _RESUME:
             taken = f'The form already has a state "{name}". Rename the step.'
             raise BadOption("wizard", "steps", [name], taken)
-        pages[name] = _Page(machine, name, rule)
+        pages[name] = _WizardStep(machine, name, rule)
     return list(pages.values())
 
 
-def _forward(page: _Page, target: str | None, sealed: bool) -> To:
+def _forward(page: _WizardStep, target: str | None, has_secrets: bool) -> To:
     def cleaned(step: Step) -> Any:
-        return page.clean(unseal(step.payload) if sealed else step.payload, step.context.data)
+        return page.clean(
+            from_secret(step.payload) if has_secrets else step.payload, step.context.data
+        )
 
     def is_valid(step: Step) -> bool | Refuse:
         return answer if isinstance(answer := cleaned(step), Refuse) else True
@@ -141,11 +146,3 @@ def _forward(page: _Page, target: str | None, sealed: bool) -> To:
 def announce(step: Step) -> None:
     step.context.error = None
     step.emit("submit", step.context.data)
-
-
-def keep_result(step: Step) -> None:
-    step.context.result = step.payload
-
-
-def keep_error(step: Step) -> None:
-    step.context.error = step.payload

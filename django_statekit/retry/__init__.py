@@ -1,7 +1,6 @@
 """One retry policy, for durable invocations and for calls in this process."""
 
-from .backoff import Backoff, Constant, Exponential, Linear
-from .durations import as_timedelta
+from .backoff import Backoff, Constant, Exponential, Linear, as_timedelta
 from .errors import (
     Cancelled,
     DeadlineExceeded,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 
-from .durations import as_timedelta
+from .backoff import as_timedelta
 
 Errors = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
 """Picks out errors: a class, a tuple of classes, or a function of the error."""

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from .durations import as_timedelta
+from .backoff import as_timedelta
 from .errors import GaveUp, Permanent, RetryAfter
 from .policy import Retry
 
@@ -66,7 +66,7 @@ def _retry_after(response: httpx.Response) -> float | None:
     return max((when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
 
 
-def _last_word(response: httpx.Response | None, stop: Exception) -> httpx.Response:
+def _response_or_raise(response: httpx.Response | None, stop: Exception) -> httpx.Response:
     """End as a plain transport would, so that callers' httpx error handling still works."""
     if response is None:
         raise stop.__cause__ or stop
@@ -102,7 +102,7 @@ class RetryTransport(httpx.BaseTransport):
                 break
             if response is not None:
                 response.close()
-        return _last_word(response, stop)
+        return _response_or_raise(response, stop)
 
     def close(self) -> None:
         self._transport.close()
@@ -137,7 +137,7 @@ class AsyncRetryTransport(httpx.AsyncBaseTransport):
                 break
             if response is not None:
                 await response.aclose()
-        return _last_word(response, stop)
+        return _response_or_raise(response, stop)
 
     async def aclose(self) -> None:
         await self._transport.aclose()

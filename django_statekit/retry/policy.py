@@ -14,8 +14,7 @@ from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from django_statekit import metrics
 
-from .backoff import Backoff, Exponential
-from .durations import LONGEST_DELAY, as_timedelta
+from .backoff import LONGEST_DELAY, Backoff, Exponential, as_timedelta
 from .errors import (
     Cancelled,
     DeadlineExceeded,

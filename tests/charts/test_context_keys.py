@@ -203,3 +203,11 @@ def test_derived_attributes_are_allowed():
         step.context.n = step.context.double + step.context.triple
 
     assert stepped(Derived, add, {"n": 1}) == {"n": 5}
+
+
+@pytest.mark.parametrize("new", [Basket, model("ignore")])
+@pytest.mark.parametrize("base", [dataclass(type("Base", (), {})), BaseModel])
+def test_an_executor_keeps_the_fields_of_another_machines_snapshot(new, base):
+    old = doing(lambda step: None, type("Old", (base,), {}))
+    snapshot = doing(print, new).load({"value": "a", "context": STORED})
+    assert old.dump(Executor(old, snapshot).send("go"))["context"] == STORED

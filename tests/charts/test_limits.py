@@ -11,11 +11,13 @@ from django_statekit import (
     EventRefused,
     Executor,
     Final,
+    Invoke,
     NeverSettles,
     Parallel,
     State,
     To,
     Unstorable,
+    VirtualClock,
 )
 from django_statekit.charts import configuration, limits
 
@@ -156,3 +158,12 @@ def test_digits_of_an_integer_in_a_payload(declared, wrap):
 def test_digits_of_an_integer_in_a_context_or_output(keep):
     with pytest.raises(Unstorable, match="4,300 digits"):
         Executor(chart({"a": State(on={"go": To(do=keep)})}, context={"n": 0})).send("go")
+
+
+def test_digits_of_an_integer_in_a_result():
+    keep = To(do=lambda step: step.context.update(step.payload))
+    machine = chart({"a": State(invoke=Invoke(lambda call: 10**5000, on_error=keep))})
+    clock = VirtualClock()
+    executor = Executor(machine, clock=clock)
+    clock.advance(1)
+    assert "4,300 digits" in executor.snapshot.context["message"]

@@ -392,3 +392,9 @@ def test_an_empty_handler_or_timer_hides_its_event_from_ancestors(written):
     executor = Executor(Machine.from_xstate(config), clock=clock)
     clock.advance(1)
     assert executor.send("go").value == "a"
+
+
+def test_a_target_with_decomposed_accents_is_told_apart():
+    config = {"initial": "a", "states": {"a": {"on": {"go": "cafe\u0301"}}, "caf\xe9": {}}}
+    with pytest.raises(ChartError, match="look alike"):
+        Machine.from_xstate(config)

@@ -26,7 +26,7 @@ def printable(text: Any) -> str:
 
 
 def active_paths(active: str | Snapshot | None) -> set[str]:
-    """States that the chart no longer has light nothing but their ancestors."""
+    """The paths to highlight. For a state that no longer exists, its ancestors still show."""
     value = active.value if isinstance(active, Snapshot) else active or ""
     leaves = [leaf.split(".") for leaf in value.split("|")]
     return {".".join(keys[: end + 1]) for keys in leaves for end in range(len(keys))} - {""}

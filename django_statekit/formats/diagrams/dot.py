@@ -10,12 +10,18 @@ from .captions import Arrow, Captions, history_mark, printable
 from .flow import backward_arrows
 
 _INK, _MUTED, _LINE = "#1f2933", "#52606d", "#7b8794"
-_STATE, _BOX, _LIT, _LIT_BOX, _LIT_LINE = "#ffffff", "#f5f7fa", "#ffe8a3", "#fffbeb", "#b7791f"
+_STATE, _BOX, _ACTIVE, _ACTIVE_BOX, _ACTIVE_LINE = (
+    "#ffffff",
+    "#f5f7fa",
+    "#ffe8a3",
+    "#fffbeb",
+    "#b7791f",
+)
 _FONT = 'fontname="Helvetica,Arial,sans-serif"'
 _ANCHOR = "shape=point, style=invis, width=0.01, height=0.01"
 # Past this, polishing the layout takes minutes.
 _MANY_ARROWS = 100
-_HURRY = "graph [nslimit=1, mclimit=0.1]"
+_FAST_LAYOUT = "graph [nslimit=1, mclimit=0.1]"
 _HEADER = [
     f'graph [compound=true, newrank=true, bgcolor="transparent", nodesep=0.45, ranksep=0.3, '
     f'pad=0.15, labelloc=t, labeljust=l, fontsize=13, fontcolor="{_INK}", {_FONT}]',
@@ -74,10 +80,10 @@ class Dot:
         root = self.chart.root
         plain = root.kind == "compound" and not (self.captions.lines[root] or "" in self.notes)
         body = self._inside(root) if plain else self._state(root)
-        lines = [*_HEADER, *body, *self._struts(), *self._defaults()]
+        lines = [*_HEADER, *body, *self._spacer_edges(), *self._defaults()]
         lines += map(self._arrow, self.captions.arrows)
         if len(self.captions.arrows) > _MANY_ARROWS:
-            lines.insert(0, _HURRY)
+            lines.insert(0, _FAST_LAYOUT)
         return "digraph chart {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
     def _label(self, node: Node) -> str:
@@ -90,15 +96,16 @@ class Dot:
         return _table(f'<td align="{align}" balign="{align}">{row}</td>' for row in rows)
 
     def _state(self, node: Node) -> Iterator[str]:
-        lit = node.path in self.active
-        look = f'class="state {node.kind}{" active" if lit else ""}"'
+        active = node.path in self.active
+        look = f'class="state {node.kind}{" active" if active else ""}"'
         if node.children:
             region = node.parent and node.parent.kind == "parallel"
             yield f"subgraph cluster_{_id(node)} {{"
             yield (
                 f"  graph [label={self._label(node)}, {look}, margin=12, "
                 f'style="rounded,filled{",dashed" if region else ""}", '
-                f'color="{_LIT_LINE if lit else _LINE}", fillcolor="{_LIT_BOX if lit else _BOX}"]'
+                f'color="{_ACTIVE_LINE if active else _LINE}", '
+                f'fillcolor="{_ACTIVE_BOX if active else _BOX}"]'
             )
             yield from (f"  {line}" for line in self._inside(node))
             yield "}"
@@ -106,8 +113,8 @@ class Dot:
             circle = "shape=circle, fixedsize=true, width=0.36, height=0.36, fontsize=11"
             yield f'{_id(node)} [label="{history_mark(node)}", {circle}, {look}]'
         else:
-            if lit:
-                look += f', color="{_LIT_LINE}", fillcolor="{_LIT}", penwidth=2'
+            if active:
+                look += f', color="{_ACTIVE_LINE}", fillcolor="{_ACTIVE}", penwidth=2'
             if node.kind == "final":
                 look += ", peripheries=2"
             yield f"{_id(node)} [label={self._label(node)}, {look}]"
@@ -126,8 +133,8 @@ class Dot:
         for child in (*node.children.values(), *node.histories.values()):
             yield from self._state(child)
 
-    def _struts(self) -> Iterator[str]:
-        """Unseen edges that keep the anchors of a box above and below its states."""
+    def _spacer_edges(self) -> Iterator[str]:
+        """Invisible edges that keep the anchors of a box above and below its states."""
         for node in self.chart.nodes.values():
             for child in node.children.values():
                 if node.kind == "parallel":

@@ -57,9 +57,9 @@ def to_mermaid(chart: Chart, active: set[str]) -> str:
                 word = "default" if node.kind == "history" else "initial"
                 lines.append(f"{_id(node)} --> {_id(first)} : {word}")
     lines += (f"{_id(a.source)} --> {_id(a.target)} : {_text(a.caption)}" for a in captions.arrows)
-    lit = [node for node in chart.nodes.values() if node.path in active]
+    highlighted = [node for node in chart.nodes.values() if node.path in active]
     for name, fill, is_box in (("activeBox", "#fffbeb", True), ("active", "#ffe8a3", False)):
-        if ids := [_id(node) for node in lit if bool(node.children) is is_box]:
+        if ids := [_id(node) for node in highlighted if bool(node.children) is is_box]:
             lines.append(f"classDef {name} fill:{fill},stroke:#b7791f,color:#1f2933")
             lines.append(f"class {','.join(ids)} {name}")
     return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)

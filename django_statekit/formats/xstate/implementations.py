@@ -15,15 +15,15 @@ from django_statekit.charts.step import Step
 from django_statekit.retry import Retry, as_timedelta
 
 from .events import RESERVED
-from .outline import Outline, Spec
+from .tree import ConfigTree, StateConfig
 
-Kinds = Mapping[str, Mapping[str, Any]]  # by "actions", "guards", "services" and "delays"
+Provided = Mapping[str, Mapping[str, Any]]  # by "actions", "guards", "services" and "delays"
 
 _COMBINERS: dict[str, Callable[[Any], bool]] = {"and": all, "or": any, "not": lambda a: not any(a)}
 
 
-class Named:
-    """A function under the name that a config gave it, and the JSON that asks for it again."""
+class NamedFunction:
+    """A function under the name that a config gave it, with the JSON to export it as."""
 
     def __init__(
         self,
@@ -57,11 +57,11 @@ def _with_params(function: Callable[..., Any], params: Any) -> Callable[[Step], 
 
 
 class Implementations:
-    def __init__(self, outline: Outline, given: Kinds) -> None:
-        self.outline = outline
+    def __init__(self, tree: ConfigTree, given: Provided) -> None:
+        self.tree = tree
         self.given = given
         self.missing: dict[str, dict[str, None]] = {}
-        self._plain: dict[tuple[str, str], Named] = {}
+        self._plain: dict[tuple[str, str], NamedFunction] = {}
 
     def require_all(self) -> None:
         if not self.missing:
@@ -71,7 +71,7 @@ class Implementations:
             for kind, names in self.missing.items()
         )
         built_in = f'"{RESERVED}' in lists
-        self.outline.fail(
+        self.tree.fail(
             f"these have no implementation. {lists}. Pass them to from_xstate(), or pass "
             "strict=False to draw or lint the chart without them."
             + (" Of XState's own actions, only an immediate raise is built in." if built_in else "")
@@ -87,14 +87,14 @@ class Implementations:
         if found is None:
             self.missing.setdefault(kind, {})[name] = None
         elif kind != "services" and is_async(found):
-            self.outline.fail(
+            self.tree.fail(
                 f'"{name}" in {kind}= is async, but a step cannot wait. Make it a plain function, '
                 "or move the work to a service."
             )
         return found
 
-    def _absent(self, kind: str, name: str, written: Any = None) -> Named:
-        machine = self.outline.name
+    def _placeholder(self, kind: str, name: str, written: Any = None) -> NamedFunction:
+        machine = self.tree.name
 
         def fail(_: object) -> NoReturn:
             raise ChartError(
@@ -102,105 +102,106 @@ class Implementations:
                 f"from_xstate() in {kind}=."
             )
 
-        return Named(name, fail, written)
+        return NamedFunction(name, fail, written)
 
     def _reference(self, written: Any, what: str) -> tuple[str, Any]:
         """The name and params. XState 4 puts the params beside `type`."""
         if not isinstance(written, Mapping):
-            return self.outline.text(written, what), {}
+            return self.tree.text(written, what), {}
         beside = {key: value for key, value in written.items() if key not in ("type", "params")}
         params = written.get("params")
         if params is None or isinstance(params, Mapping):
             params = {**beside, **(params or {})}
-        return self.outline.text(written.get("type", written.get("name")), what), deepcopy(params)
+        return self.tree.text(written.get("type", written.get("name")), what), deepcopy(params)
 
-    def _function(self, kind: str, name: str, params: Any) -> Named:
+    def _function(self, kind: str, name: str, params: Any) -> NamedFunction:
         if params == {} and (known := self._plain.get((kind, name))):
             return known
         written = name if params == {} else {"type": name, "params": params}
         function = self._find(kind, name)
         if function is None:
-            return self._absent(kind, name, written)
+            return self._placeholder(kind, name, written)
         if not callable(function):
-            self.outline.fail(f'"{name}" in {kind}= is {function!r}, which is not a function.')
-        named = Named(name, _with_params(function, params), written, {name: function})
+            self.tree.fail(f'"{name}" in {kind}= is {function!r}, which is not a function.')
+        named = NamedFunction(name, _with_params(function, params), written, {name: function})
         return self._plain.setdefault((kind, name), named) if params == {} else named
 
-    def actions(self, spec: Spec, written: Any) -> list[Named]:
-        return [self._action(spec, action) for action in listed(written or ())]
+    def actions(self, state: StateConfig, written: Any) -> list[NamedFunction]:
+        return [self._action(state, action) for action in listed(written or ())]
 
-    def _action(self, spec: Spec, written: Any) -> Named:
-        name, params = self._reference(written, f"an action of {spec}")
+    def _action(self, state: StateConfig, written: Any) -> NamedFunction:
+        name, params = self._reference(written, f"an action of {state}")
         is_raise = name.removeprefix(RESERVED) == "raise" and isinstance(params, dict)
         if not is_raise or "event" not in params:
             return self._function("actions", name, params)
-        event, payload = self._reference(params["event"], f"the event that {spec} raises")
+        event, payload = self._reference(params["event"], f"the event that {state} raises")
         # Exports save JavaScript as "{{...}}".
         if params.get("delay") is not None or event.startswith("{{"):
             return self._function("actions", "xstate.raise", params)
-        return Named(
+        return NamedFunction(
             f"raise {event}",
             lambda step: step.raise_event(event, payload or None),
             {"type": "xstate.raise", "params": {"event": params["event"]}},
         )
 
-    def guard(self, spec: Spec, written: Any) -> Named:
-        name, params = self._reference(written, f"a guard of {spec}")
+    def guard(self, state: StateConfig, written: Any) -> NamedFunction:
+        name, params = self._reference(written, f"a guard of {state}")
         short = name.removeprefix(RESERVED)
         options = params if isinstance(params, dict) else {}
         operands = options.get("guards") or options.get("children") or options.get("guard")
         if short in _COMBINERS and operands:
-            return self.combine(short, [self.guard(spec, each) for each in listed(operands)])
+            return self.combine(short, [self.guard(state, each) for each in listed(operands)])
         if short == "stateIn" and (value := options.get("stateValue") or options.get("state")):
-            subject = f"{spec} tests for"
-            return self.state_in(self.outline.states_in(self.outline.root, value, subject))
+            subject = f"{state} tests for"
+            return self.state_in(self.tree.states_in(self.tree.root, value, subject))
         return self._function("guards", name, params)
 
-    def combine(self, word: str, guards: list[Named]) -> Named:
+    def combine(self, word: str, guards: list[NamedFunction]) -> NamedFunction:
         if len(guards) == 1 and word != "not":
             return guards[0]
         combiner = _COMBINERS[word]
-        return Named(
+        return NamedFunction(
             f"{word}({', '.join(guard.__name__ for guard in guards)})",
             lambda step: combiner(guard(step) for guard in guards),
             {"type": RESERVED + word, "params": {"guards": [guard.written for guard in guards]}},
             {name: function for guard in guards for name, function in guard.given.items()},
         )
 
-    def state_in(self, specs: list[Spec]) -> Named:
-        return self.combine("and", [_is_in(spec.path) for spec in specs])
+    def state_in(self, states: list[StateConfig]) -> NamedFunction:
+        return self.combine("and", [_is_in(state.path) for state in states])
 
-    def delay(self, name: str) -> Named | At:
+    def delay(self, name: str) -> NamedFunction | At:
         delay = self._find("delays", name)
         if delay is None:
-            return self._absent("delays", name, name)
+            return self._placeholder("delays", name, name)
         if isinstance(delay, At):
             return delay
         if callable(delay):
-            return Named(name, delay, name, {name: delay})
+            return NamedFunction(name, delay, name, {name: delay})
         try:
             duration = as_timedelta(delay)
         except (TypeError, ValueError) as error:
-            self.outline.fail(f'the delay "{name}" cannot be used: {error}')
-        return Named(name, lambda step: duration, name, {name: delay})
+            self.tree.fail(f'the delay "{name}" cannot be used: {error}')
+        return NamedFunction(name, lambda step: duration, name, {name: delay})
 
     def service(self, name: str, given_input: Any) -> Invoke:
         service = self._find("services", name)
         if service is None:
-            # The input is worked out on entry, so the step fails, not a call that onError hides.
+            # Fail in the input, on entry. If only the call failed, onError would hide the cause.
             return Invoke(
-                self._absent("services", name), input=self._absent("services", name, given_input)
+                self._placeholder("services", name),
+                input=self._placeholder("services", name, given_input),
             )
         # XState calls a service once, and charts do their own retrying through onError.
         invoke = service if isinstance(service, Invoke) else Invoke(service, Retry(attempts=1))
         if invoke.on_done or invoke.on_error:
-            self.outline.fail(f'the service "{name}" has transitions. Put them in the config.')
+            self.tree.fail(f'the service "{name}" has transitions. Put them in the config.')
         if given_input is None or (given_input == {} and invoke.input is not None):
             return invoke
         return replace(invoke, input=deepcopy(given_input))
 
 
-def _is_in(path: str) -> Named:
+def _is_in(path: str) -> NamedFunction:
     value = ".".join(key.replace("\\", "\\\\") for key in path.split("."))
     written = {"type": "xstate.stateIn", "params": {"stateValue": value or {}}}
-    return Named(f"in {path}", lambda step: step.matches(path), written)
+    return NamedFunction(f"in {path}", lambda step: step.matches(path), written)

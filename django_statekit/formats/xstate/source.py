@@ -62,7 +62,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _measure(config: Mapping[str, Any]) -> None:
-    """Level by level, so a dict that holds itself is refused like any other that is too big."""
+    """Checks size and depth without recursion, so a dict that contains itself is refused too."""
     level: list[Any] = [config]
     room = MAX_VALUES
     for _ in range(MAX_DEPTH):

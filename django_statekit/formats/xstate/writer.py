@@ -15,9 +15,9 @@ from django_statekit.charts.names import function_name
 from django_statekit.charts.nodes import INTERNAL, Chart, Invocation, Node, Timer, Transition
 
 from .events import PREFIXES, RESERVED, WILDCARDS
-from .implementations import Named
-from .outline import escape
-from .version4 import SPARING
+from .implementations import NamedFunction
+from .tree import escape
+from .version4 import VERSION_4_META
 
 
 class _Names:
@@ -85,7 +85,7 @@ class Writer:
         return events
 
     def _function(self, kind: str, function: Any, node: Node, name: str = "") -> Any:
-        if isinstance(function, Named):
+        if isinstance(function, NamedFunction):
             self.names[kind].taken.update(function.given)
             return self._json(function.written, f'the params of "{function.__name__}"')
         name = name or function_name(function) or f"inline:{self._id(node)}"
@@ -121,7 +121,7 @@ class Writer:
                 actions=self._actions(each.actions, each.source),
                 reenter=each.reenter,
                 description=str(each.description),
-                meta=each.sparing and dict(SPARING),
+                meta=each.is_version_4 and dict(VERSION_4_META),
             )
             for each in transitions
         ]
@@ -135,7 +135,7 @@ class Writer:
         invoke, given = call.definition, call.definition.input
         source = invoke.source
         service = replace(invoke, on_done=(), on_error=(), middleware=call.middleware)
-        if isinstance(given, Named):  # stands in for a service that was never given
+        if isinstance(given, NamedFunction):  # stands in for a service that was never given
             given = given.written
         elif source:
             self.names["services"].taken[source] = replace(

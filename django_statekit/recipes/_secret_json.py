@@ -1,4 +1,4 @@
-"""A value of any shape, held as one secret: history and reprs show none of it."""
+"""Any value as JSON inside a `SecretStr`, so that history and reprs show none of it."""
 
 import json
 from typing import Annotated, Any
@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, SecretStr
 from django_statekit.charts.codecs import ANY_PAYLOAD
 
 
-def seal(value: Any) -> Any:
+def to_secret(value: Any) -> Any:
     # A stored value is validated again as it loads.
     is_wrapped = isinstance(value, dict) and value.keys() == {"sealed"}
     if value is None or (is_wrapped and isinstance(value["sealed"], SecretStr)):
@@ -16,8 +16,8 @@ def seal(value: Any) -> Any:
     return {"sealed": SecretStr(json.dumps(ANY_PAYLOAD.store(value), sort_keys=True))}
 
 
-def unseal(sealed: Any) -> Any:
+def from_secret(sealed: Any) -> Any:
     return sealed and ANY_PAYLOAD.load(json.loads(sealed["sealed"].get_secret_value()))
 
 
-Sealed = Annotated[Any, BeforeValidator(seal)]
+SecretJson = Annotated[Any, BeforeValidator(to_secret)]

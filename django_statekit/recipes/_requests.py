@@ -1,4 +1,4 @@
-"""How the outcome of outside work reaches a recipe: by event, or from an invoked function."""
+"""Shared by recipes that make a request, whose reply is an event or an invocation's result."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,10 +17,10 @@ ONCE = Retry(attempts=1)
 
 
 def is_current(step: Step) -> bool | Refuse:
-    return answers_latest(step, step.payload)
+    return replies_to_latest(step, step.payload)
 
 
-def answers_latest(step: Step, payload: Any) -> bool | Refuse:
+def replies_to_latest(step: Step, payload: Any) -> bool | Refuse:
     """A reply that has a `reply_to` must name the latest request."""
     if isinstance(payload, Mapping):
         answered = payload.get("reply_to")
@@ -61,3 +61,11 @@ def invocation(
 
 def keep_params(step: Step) -> None:
     step.context.params = step.payload
+
+
+def keep_result(step: Step) -> None:
+    step.context.result = step.payload
+
+
+def keep_error(step: Step) -> None:
+    step.context.error = step.payload

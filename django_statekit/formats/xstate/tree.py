@@ -24,14 +24,14 @@ def _segments(path: str) -> list[str]:
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Spec:
+class StateConfig:
     """One state as the config has it."""
 
     path: str
     id: str
     config: Mapping[str, Any]
-    parent: Spec | None
-    children: dict[str, Spec] = field(default_factory=dict)
+    parent: StateConfig | None
+    children: dict[str, StateConfig] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f'state "{self.path}"' if self.parent else "the root state"
@@ -45,30 +45,32 @@ class Spec:
         return "history" if self.config.get("history") and not self.children else "compound"
 
 
-class Outline:
+class ConfigTree:
     def __init__(self, config: Mapping[str, Any], name: str | None) -> None:
         self.id = str(config.get("id") or config.get("key") or "(machine)")
         self.name = name or self.id
-        self.specs: dict[str, Spec] = {}
-        self.by_id: dict[str, list[Spec]] = {}
+        self.states: dict[str, StateConfig] = {}
+        self.by_id: dict[str, list[StateConfig]] = {}
         self.root = self._add("", config, None, 0)
 
     def fail(self, problem: str) -> NoReturn:
         raise ChartError(f'Machine "{self.name}": {problem}')
 
-    def _add(self, path: str, config: Any, parent: Spec | None, depth: int) -> Spec:
-        if problem := size_problem(depth, len(self.specs)):
+    def _add(self, path: str, config: Any, parent: StateConfig | None, depth: int) -> StateConfig:
+        if problem := size_problem(depth, len(self.states)):
             self.fail(problem)
         config = self.mapping(config, f'state "{path}"')
         default_id = f"{self.id}.{path}" if parent else self.id
-        spec = Spec(path, str(config.get("id") or default_id), config, parent)
-        self.specs[path] = spec
-        self.by_id.setdefault(spec.id, []).append(spec)
-        for key, child in self.mapping(config.get("states"), f"`states` of {spec}").items():
+        state = StateConfig(path, str(config.get("id") or default_id), config, parent)
+        self.states[path] = state
+        self.by_id.setdefault(state.id, []).append(state)
+        for key, child in self.mapping(config.get("states"), f"`states` of {state}").items():
             if problem := name_problem(key, reserved=".|"):
-                self.fail(f"the name of a state in {spec} {problem}")
-            spec.children[key] = self._add(f"{path}.{key}" if path else key, child, spec, depth + 1)
-        return spec
+                self.fail(f"the name of a state in {state} {problem}")
+            state.children[key] = self._add(
+                f"{path}.{key}" if path else key, child, state, depth + 1
+            )
+        return state
 
     def mapping(self, value: Any, what: str) -> Mapping[str, Any]:
         if value is None or value == []:
@@ -95,7 +97,7 @@ class Outline:
             advice = suggestion(str(key), known) or " Remove it, or move it into `meta`."
             self.fail(f'{what} has the key "{key}", which is not supported there.{advice}')
 
-    def target(self, source: Spec, written: Any, subject: str) -> Spec:
+    def target(self, source: StateConfig, written: Any, subject: str) -> StateConfig:
         """The state that "sibling.child", ".child" or "#id.child" names."""
         written = self.text(written, f"a target in {source}")
         if written.startswith("."):
@@ -112,15 +114,15 @@ class Outline:
         hint = suggestion(written, (f"#{name}" for name in self.by_id))
         self.fail(f'{subject} "{written}", which does not exist.{hint}')
 
-    def below(self, spec: Spec, keys: list[str], written: str, subject: str) -> Spec:
+    def below(self, state: StateConfig, keys: list[str], written: str, subject: str) -> StateConfig:
         for key in filter(None, keys):
-            if key not in spec.children:
-                hint = suggestion(key, spec.children)
+            if key not in state.children:
+                hint = suggestion(key, state.children)
                 self.fail(f'{subject} "{written}", which does not exist.{hint}')
-            spec = spec.children[key]
-        return spec
+            state = state.children[key]
+        return state
 
-    def states_in(self, base: Spec, value: Any, subject: str) -> list[Spec]:
+    def states_in(self, base: StateConfig, value: Any, subject: str) -> list[StateConfig]:
         """The states that a state value such as "a.b", "#id" or {"a": "b"} names."""
         if isinstance(value, Mapping):
             return [
