@@ -64,7 +64,7 @@ class Machine(BaseMachine):
 
     def dump(self, snapshot: Snapshot) -> dict[str, Any]:
         """A snapshot as JSON values."""
-        return storage.dump(self, snapshot)
+        return storage.dump(snapshot)
 
     def load(self, stored: Mapping[str, Any]) -> Snapshot:
         """Read what `dump` made, or raise `Stranded` if the chart has changed too much since."""

@@ -12,6 +12,7 @@ from django_statekit.middleware import Middleware, check_middleware
 from django_statekit.retry import Retry, as_timedelta
 
 from . import limits
+from .codecs import context_codec
 from .definition import At, BaseState, Final, History, Invoke, Parallel, State, To, Version4To
 from .errors import ChartError, suggestion
 from .names import duration_name, function_name, humanize, name_problem, plain
@@ -31,9 +32,9 @@ from .nodes import (
 
 
 def compile_chart(
-    name: str, root: State, middleware: Sequence[Middleware], imported: bool
+    name: str, root: State, context: Any, middleware: Sequence[Middleware], imported: bool
 ) -> Chart:
-    return _Compiler(name, middleware, imported).compile(root)
+    return _Compiler(name, middleware, imported).compile(root, context)
 
 
 def listed(value: Any) -> list[Any]:
@@ -88,7 +89,7 @@ class _Compiler:
         self.internal_events: set[str] = set()
         self.tolerated: list[Finding] = []
 
-    def compile(self, definition: State) -> Chart:
+    def compile(self, definition: State, context: Any) -> Chart:
         root = self.add_node("", definition, None, 0)
         if not root.children:
             self.fail_or_warn("no_states", root, "it has no states.")
@@ -96,7 +97,10 @@ class _Compiler:
             self.link(node)
         for node in self.nodes.values():
             self.check_links(node)
-        return Chart(self.name, root, self.nodes, self.timers, self.invocations, self.tolerated)
+        codec = context_codec(self.name, context)
+        return Chart(
+            self.name, root, self.nodes, self.timers, self.invocations, codec, self.tolerated
+        )
 
     def fail(self, problem: str) -> NoReturn:
         raise ChartError(f'Machine "{self.name}": {problem}')

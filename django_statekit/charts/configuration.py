@@ -100,6 +100,7 @@ class Choices:
 class Configuration:
     def __init__(self, family: Configurations, nodes: Iterable[Node]) -> None:
         self.family = family
+        self.chart = family.chart
         self.nodes = tuple(sorted(nodes, key=_document_order))
         self.paths = frozenset(node.path for node in self.nodes)
         self.leaf_nodes = tuple(node for node in self.nodes if not node.children)
@@ -274,7 +275,7 @@ class _TrackedHistory(dict[str, Sequence[str]]):
 class _Planner:
     def __init__(self, source: Configuration, memory: HistoryValues) -> None:
         self.source = source
-        self.chart = source.family.chart
+        self.chart = source.chart
         self.memory = _TrackedHistory(memory)
 
     def plan(self, selected: Sequence[Transition]) -> Plan:

@@ -13,7 +13,7 @@ from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry, as_timedelta
 
 from . import refusals
-from .codecs import ANY_PAYLOAD, context_codec, payload_codec
+from .codecs import ANY_PAYLOAD, payload_codec
 from .compiler import compile_chart
 from .configuration import Configurations, entry_plan
 from .definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, SYSTEM, Event, Parallel, State
@@ -49,10 +49,10 @@ class BaseMachine:
             hint = suggestion(option, [*State.__dataclass_fields__, "context", "events"])
             raise ChartError(f'Machine "{self.name}" has no option "{option}".{hint}')
         definition = Parallel(**root) if parallel else State(**root)
-        self.chart = compile_chart(self.name, definition, middleware, imported)
+        self.chart = compile_chart(self.name, definition, context, middleware, imported)
         self.configurations = Configurations(self.chart)
         self.declared_context = context
-        self.context_codec = context_codec(self.name, context)
+        self.context_codec = self.chart.context_codec
         keys = {k: None for node in self.chart.nodes.values() for k in node.on}
         self.wildcards = [key for key in keys if is_wildcard(key)]
         named = [key for key in keys if not (is_wildcard(key) or key.startswith(INTERNAL))]

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry
 
+from .codecs import ContextCodec
 from .definition import Action, BaseState, Delay, Guard, History, Invoke
 
 Kind = Literal["atomic", "compound", "parallel", "final", "history"]
@@ -162,4 +163,5 @@ class Chart:
     nodes: dict[str, Node]  # by path, in document order; the root's path is empty
     timers: dict[str, Timer]
     invocations: dict[str, Invocation]
+    context_codec: ContextCodec
     tolerated: list[Finding]  # faults that an imported chart can run with

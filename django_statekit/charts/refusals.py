@@ -40,7 +40,7 @@ def not_taken(
     instance: Any,
     refusal: Refuse | None,
 ) -> EventRefused:
-    machine = snapshot.configuration.family.chart.name
+    machine = snapshot.configuration.chart.name
     opening = f'{subject(machine, instance)} cannot "{event}" in state "{snapshot.value}"'
     if snapshot.configuration.choices_for(event):
         reason = "" if refusal is None else str(refusal.reason)

@@ -126,8 +126,7 @@ class Snapshot:
 
 def is_active(configuration: Configuration, path: str) -> bool:
     return (
-        path in configuration.paths
-        or known_path(configuration.family.chart, path) in configuration.paths
+        path in configuration.paths or known_path(configuration.chart, path) in configuration.paths
     )
 
 

@@ -16,11 +16,11 @@ FORMAT = 1
 _KEYS = frozenset({"value", "format", "context", "history", "timers", "invocations"})
 
 
-def dump(machine: BaseMachine, snapshot: Snapshot) -> dict[str, Any]:
+def dump(snapshot: Snapshot) -> dict[str, Any]:
     stored: dict[str, Any] = {"value": snapshot.configuration.value, "format": FORMAT}
     if snapshot.unknown:
         stored.update(snapshot.unknown.keys)
-    if context := dump_context(machine, snapshot):
+    if context := dump_context(snapshot):
         stored["context"] = context
     if snapshot.history:
         stored["history"] = dict(snapshot.history)
@@ -36,9 +36,10 @@ def dump(machine: BaseMachine, snapshot: Snapshot) -> dict[str, Any]:
     return stored
 
 
-def dump_context(machine: BaseMachine, snapshot: Snapshot) -> Any:
+def dump_context(snapshot: Snapshot) -> Any:
     loaded = snapshot.unknown.records if snapshot.unknown else ()
-    return machine.context_codec.dump(snapshot.context, loaded)
+    # By its own chart: a snapshot may be given to a machine whose context has fewer fields.
+    return snapshot.configuration.chart.context_codec.dump(snapshot.context, loaded)
 
 
 def load(

@@ -89,7 +89,7 @@ def _start(
 ) -> Job:
     # Every attempt and the compensation get the same arguments, even if the row is deleted.
     data = request._asdict() | {
-        "context": dump_context(bound.machine, record.snapshot),
+        "context": dump_context(record.snapshot),
         "compensates": invocation.definition.compensate is not None,
     }
     job = new_job(row, bound, record, Job.Kind.INVOCATION, invocation.name, row.now, data=data)
@@ -127,7 +127,7 @@ def _outgoing(
             data = {
                 "event": output.name,
                 "payload": ANY_PAYLOAD.store(output.payload),
-                "context": dump_context(bound.machine, record.snapshot),
+                "context": dump_context(record.snapshot),
             }
             job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
             job.queue = listener.queue or ""

@@ -70,7 +70,7 @@ def read(bound: BoundMachine, instance: Model, value: str | None = None) -> Stat
 
 
 def to_data(bound: BoundMachine, record: StateData) -> dict[str, Any]:
-    data = storage.dump(bound.machine, record.snapshot)
+    data = storage.dump(record.snapshot)
     data["run"], data["row"] = record.run, record.object_id
     data["version"], data["entered"] = record.version, record.entered
     if record.model:
