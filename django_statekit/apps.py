@@ -27,6 +27,6 @@ class StatekitConfig(AppConfig):
         if collector := options().METRICS:
             metrics.set_collector(import_string(collector)())
         if find_spec("rest_framework"):
-            from .rest.fields import hide_state_data
+            from .rest.patches import patch_on_first_use
 
-            hide_state_data()
+            patch_on_first_use()

@@ -15,7 +15,7 @@ from .machine import Machine
 from .models import Entry, Handle
 
 
-class Position(TypedDict):
+class StateSummary(TypedDict):
     state: str
     label: str
     version: int
@@ -39,10 +39,10 @@ class HistoryEntry(TypedDict):
     payload: NotRequired[Any]
 
 
-class Page(NamedTuple):
+class EntryPage(NamedTuple):
     entries: list[Entry]
-    pruned: int  # how many entries that were asked for are gone from before the first of these
-    last: int  # the version to read on from
+    pruned: int  # how many of the requested entries before these have been deleted
+    last: int  # the version after which the next page starts
 
 
 def may_view(user: Any, model: type[Model], instance: Model | None = None) -> bool:
@@ -54,25 +54,25 @@ def may_view(user: Any, model: type[Model], instance: Model | None = None) -> bo
 
 
 def whole_number(text: str) -> int | None:
-    """A version or a count that a caller wrote, if it is one and a database can hold it."""
+    """None unless the text is a non-negative integer that fits a 64-bit column."""
     return int(text) if re.fullmatch("[0-9]{1,18}", text) else None
 
 
-def read_history(handle: Handle, after: int, limit: int) -> Page:
+def read_history(handle: Handle, after: int, limit: int) -> EntryPage:
     """The entries that follow a version, up to the version at which the row was read."""
     if after >= handle.version:
-        return Page([], 0, after)
+        return EntryPage([], 0, after)
     entries = list(handle.history().filter(version__gt=after, version__lte=handle.version)[:limit])
     if not entries:
-        return Page([], handle.version - after, handle.version)
-    return Page(entries, entries[0].version - after - 1, entries[-1].version)
+        return EntryPage([], handle.version - after, handle.version)
+    return EntryPage(entries, entries[0].version - after - 1, entries[-1].version)
 
 
 def as_json(value: Any) -> Any:
     return to_jsonable_python(value, bytes_mode="base64")
 
 
-def show_state(handle: Handle) -> Position:
+def show_state(handle: Handle) -> StateSummary:
     value = handle.value or handle.machine.configurations.initial.value
     return {"state": value, "label": handle.machine.label(value), "version": handle.version}
 
@@ -90,7 +90,9 @@ def show_entry(machine: Machine, entry: Entry, payloads: bool | Collection[str])
         "reason": entry.reason,
         "created_at": as_json(entry.created_at),
     }
-    if is_among(entry.event, access.public_events(machine) if payloads is True else payloads or ()):
+    if is_listed(
+        entry.event, access.public_events(machine) if payloads is True else payloads or ()
+    ):
         shown["payload"] = as_json(entry.payload)
     return shown
 
@@ -105,6 +107,6 @@ def payload_schema(machine: Machine, event: str) -> dict[str, Any]:
         return {}
 
 
-def is_among(name: str, shared: Collection[str]) -> bool:
+def is_listed(name: str, shared: Collection[str]) -> bool:
     # With a comma forgotten, `("paid_in_full")` must not also share "paid".
     return name == shared if isinstance(shared, str) else name in shared

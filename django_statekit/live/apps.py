@@ -8,6 +8,6 @@ class LiveConfig(AppConfig):
     def ready(self) -> None:
         from django_statekit.signals import post_transition
 
-        from .nudges import announce
+        from .notifications import notify
 
-        post_transition.connect(announce)
+        post_transition.connect(notify)

@@ -21,22 +21,22 @@ from django_statekit.facade import machine_of, own_data
 from django_statekit.logs import log_error
 from django_statekit.models import Entry, Handle
 
-from . import nudges
+from . import notifications
 
 PAGE_SIZE = 100
 
 Message = dict[str, Any]
 
 
-class Ended(Exception):
+class CloseSocket(Exception):
     def __init__(self, status: int, code: str, detail: str) -> None:
         self.status = status
         self.message = {"type": "error", "code": code, "detail": detail}
 
 
-def _not_permitted() -> Ended:
+def _not_permitted() -> CloseSocket:
     # One answer for both, so that a stranger cannot learn which rows exist.
-    return Ended(4403, "not_permitted", "The row is gone, or you may not view it.")
+    return CloseSocket(4403, "not_permitted", "The row is gone, or you may not view it.")
 
 
 class StateConsumer(AsyncJsonWebsocketConsumer):
@@ -85,30 +85,30 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
         if not apps.is_installed("django_statekit.live"):
             raise ImproperlyConfigured('Add "django_statekit.live" to INSTALLED_APPS.')
         try:
-            group = await database_sync_to_async(self._admit)()
-        except Ended:
+            group = await database_sync_to_async(self._authorize)()
+        except CloseSocket:
             return await self.close()
         await self.accept()
-        nudged = asyncio.Event()
+        notified = asyncio.Event()
         self._tasks += map(
-            asyncio.create_task, (nudges.listen(group, nudged), self._stream(nudged))
+            asyncio.create_task, (notifications.listen(group, notified), self._stream(notified))
         )
 
     async def receive(self, *args: Any, **kwargs: Any) -> None:
-        """The socket only tells. Events go through REST or a view."""
+        """Clients' messages are ignored. Events are sent through REST or a view."""
 
-    def _admit(self) -> str:
+    def _authorize(self) -> str:
         user = self.scope.get("user", AnonymousUser())
         handle = self._handle(user)
         session: Any = self.scope.get("session", {})
         self._by_session = session.get(SESSION_KEY) == str(getattr(user, "pk", None))
-        return nudges.group_of(handle.bound.label, handle.bound.object_id(handle.instance))
+        return notifications.group_of(handle.bound.label, handle.bound.object_id(handle.instance))
 
-    async def _stream(self, nudged: asyncio.Event) -> None:
+    async def _stream(self, notified: asyncio.Event) -> None:
         try:
-            self._version = self._asked_version()
+            self._version = self._requested_version()
             while True:
-                nudged.clear()
+                notified.clear()
                 user = await self._current_user()
                 messages, has_more = await database_sync_to_async(self._read)(user)
                 for message in messages:
@@ -116,20 +116,20 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
                 if not has_more:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(self.poll_interval):
-                            await nudged.wait()
-        except Ended as ended:
-            await self.send_json(ended.message)
-            await self.close(ended.status)
+                            await notified.wait()
+        except CloseSocket as closing:
+            await self.send_json(closing.message)
+            await self.close(closing.status)
         except Exception as error:
             log_error("A socket could not read its row", error)
             await self.close(4500)
 
-    def _asked_version(self) -> int | None:
+    def _requested_version(self) -> int | None:
         after = QueryDict(self.scope.get("query_string")).get("after")
         if after is None:
             return None
         if (version := presentation.whole_number(after)) is None:
-            raise Ended(4400, "invalid_request", '"after" must be a version, from 0 up.')
+            raise CloseSocket(4400, "invalid_request", '"after" must be a version, from 0 up.')
         return version
 
     async def _current_user(self) -> Any:
@@ -147,7 +147,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
 
     def _handle(self, user: Any) -> Handle:
         rows, key = self.get_queryset(user), self.scope["url_route"]["kwargs"][self.lookup_field]
-        # A replica may not yet have the step that a nudge is about.
+        # A replica may not yet have the step that a notification is about.
         rows = rows.using(rows._db or router.db_for_write(rows.model))  # type: ignore[attr-defined]
         if "\0" in str(key):
             raise _not_permitted()
@@ -160,12 +160,12 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
         return Handle(machine_of(rows.model, self.field), row)
 
     def _read(self, user: Any) -> tuple[list[Message], bool]:
-        """What the client has yet to be told, and whether there is more."""
+        """The next messages for the client, and whether more are waiting."""
         handle = self._handle(user)
         run = own_data(handle.bound, handle.instance).get("run", "")
         if self._run not in ("", run) or (self._version or 0) > handle.version:
             detail = "The row was replaced or restored. Connect again without a version."
-            raise Ended(4409, "version_conflict", detail)
+            raise CloseSocket(4409, "version_conflict", detail)
         self._run = run
         state = {"type": "state", **presentation.show_state(handle)}
         if self._version is None:
@@ -183,7 +183,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
         outputs = [
             {"name": name, "payload": presentation.as_json(payload)}
             for name, payload in entry.outputs or ()
-            if presentation.is_among(name, self.outputs)
+            if presentation.is_listed(name, self.outputs)
         ]
         shown = presentation.show_entry(handle.machine, entry, self.payloads)
         return {"type": "transition", **shown, "outputs": outputs}

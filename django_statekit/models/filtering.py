@@ -1,4 +1,4 @@
-"""What django-filter makes of the two columns. Imported only if it is installed."""
+"""django-filter's default filters for the two columns. Imported only if it is installed."""
 
 from typing import Any
 
@@ -34,7 +34,8 @@ class _NoFilter:
 
 
 def register() -> None:
-    # Its REST framework filter set has a copy of the defaults, which is a subclass's attribute.
+    """Runs on import, since a filter set picks its filters when its class is defined."""
+    # The filter set for DRF, a subclass, has its own copy of the defaults.
     for base in (filterset.BaseFilterSet, *filterset.FilterSet.__subclasses__()):
         base.FILTER_DEFAULTS.setdefault(StateDataField, {"filter_class": _NoFilter})
         base.FILTER_DEFAULTS.setdefault(

@@ -5,16 +5,16 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .serializers import MachineField
+    from .responses import MachineField
     from .views import StateMachineViewSetMixin
 
 __all__ = ["MachineField", "StateMachineViewSetMixin"]
 
-_MODULES = {"MachineField": ".serializers", "StateMachineViewSetMixin": ".views"}
+_MODULES = {"MachineField": ".responses", "StateMachineViewSetMixin": ".views"}
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, because `fields` is imported before DRF's views safely can be.
+    # Loaded on first use, because start-up imports `patches` before DRF's views can be imported.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if find_spec("drf_spectacular"):

@@ -1,27 +1,25 @@
 """Every error as a code and a sentence."""
 
 from django.core.exceptions import PermissionDenied
-from django.db import DataError, IntegrityError
 from django.http import Http404
 from rest_framework import exceptions
 from rest_framework.response import Response
 
-from django_statekit.charts.errors import Code, EventRefused, Stranded, Unstorable
+from django_statekit.charts.errors import EventRefused, Stranded
+from django_statekit.rejections import BROKEN_RULE, REJECTIONS, explain, messages_by_field
 
-from .bodies import ErrorBody
+from .responses import ErrorBody
 
-STATUSES: dict[Code, int] = {
+STATUSES: dict[str, int] = {
     "invalid_payload": 400,
     "not_permitted": 403,
     "unknown_event": 404,
     "wrong_state": 409,
     "guard_failed": 409,
+    "invalid_row": 409,
     "version_conflict": 412,
     "key_reused": 422,
 }
-
-# What a step raises when an action copies a payload to a place that it does not fit.
-DOES_NOT_FIT = (Unstorable, DataError, IntegrityError, OverflowError)
 
 _CODES: dict[type[Exception], str] = {
     Http404: "not_found",
@@ -42,6 +40,7 @@ class BadRequest(exceptions.APIException):
 class LengthRequired(exceptions.APIException):
     status_code = 411
     default_code = "length_required"
+    default_detail = "This server cannot read the body without a Content-Length header. Send one."
 
 
 def code_of(error: Exception) -> str:
@@ -49,7 +48,7 @@ def code_of(error: Exception) -> str:
     return next(known, getattr(error, "default_code", "error"))
 
 
-def problem(refusal: EventRefused) -> ErrorBody:
+def refusal_body(refusal: EventRefused) -> ErrorBody:
     if isinstance(refusal, Stranded):
         # Its own message is for developers, and may quote the context.
         detail = "This row does not fit the current chart. An administrator must repair it."
@@ -59,5 +58,16 @@ def problem(refusal: EventRefused) -> ErrorBody:
     return {"code": refusal.code, "detail": str(refusal)}
 
 
-def refused(refusal: EventRefused) -> Response:
-    return Response(problem(refusal), STATUSES[refusal.code])
+def rejection_body(event: str, payload: object, error: Exception) -> ErrorBody | None:
+    """For a row that could not be stored. None if the error is a fault of the project's code."""
+    if not isinstance(error, BROKEN_RULE if payload is None else REJECTIONS):
+        return None
+    return {
+        "code": "invalid_row" if payload is None else "invalid_payload",
+        "detail": f'"{event}" was not applied. {explain(error)}',
+        "errors": messages_by_field(error),
+    }
+
+
+def respond(body: ErrorBody) -> Response:
+    return Response(body, STATUSES[body["code"]])

@@ -17,28 +17,28 @@ from django_statekit.charts.errors import EventRefused
 from django_statekit.facade import REASON_LENGTH, BoundMachine, public_events
 from django_statekit.presentation import payload_schema
 
-from . import bodies, reading
-from .dialect import Json, to_openapi
-from .serializers import MachineField
+from . import parsing, responses
+from .json_schema import Json, to_openapi
 from .views import ACTIONS, LARGEST_PAGE, SENDING, StateMachineViewSetMixin
 
 _PENDING = "x-statekit"
-_PROBLEMS = {
+_ERRORS = {
     400: "The payload, a header or a query value is not valid.",
     401: "The credentials are missing or wrong.",
     403: "You do not have permission.",
     404: "There is no such row.",
-    409: "The row's state or a guard refuses the event.",
+    409: "The row's state, a guard or a rule of its model refuses the event.",
+    411: "The server cannot read a body that has no Content-Length.",
     412: "The row is not at the version in If-Match.",
     415: "The body's media type is not supported.",
     422: "The Idempotency-Key was used for another request.",
 }
 _ANSWERS: dict[str, tuple[Any, tuple[int, ...]]] = {
-    "machine_state": (bodies.RowState, (404,)),
-    "machine_history": (bodies.HistoryPage, (404,)),
-    "machine_chart": (bodies.ChartBody, ()),
-    "machine_send": (bodies.Sent, (404, 409, 412, 415, 422)),
-    "machine_send_many": (bodies.BulkOutcome, (415,)),
+    "machine_state": (responses.RowState, (404,)),
+    "machine_history": (responses.HistoryPage, (404,)),
+    "machine_chart": (responses.ChartBody, ()),
+    "machine_send": (responses.Sent, (404, 409, 411, 412, 415, 422)),
+    "machine_send_many": (responses.BulkOutcome, (411, 415)),
 }
 
 
@@ -46,7 +46,7 @@ def _parameter(name: str, where: Any, about: str, **schema: Any) -> OpenApiParam
     return OpenApiParameter(name, {"type": "string", **schema}, where, description=about)
 
 
-_KEY = _parameter("Idempotency-Key", "header", "Makes a retry safe.", maxLength=reading.KEY_LENGTH)
+_KEY = _parameter("Idempotency-Key", "header", "Makes a retry safe.", maxLength=parsing.KEY_LENGTH)
 _PARAMETERS = {
     "machine_state": [_parameter("If-None-Match", "header", "The ETag of a state that you hold.")],
     "machine_history": [
@@ -63,7 +63,7 @@ _PARAMETERS = {
         _KEY,
         _parameter(
             "If-Match", "header", "The ETag of the state that you saw, or its version.",
-            pattern=f"^{reading.VERSION_TAG}$",
+            pattern=f"^{parsing.VERSION_TAG}$",
         ),
         _parameter("reason", "query", "Goes in the row's history.", maxLength=REASON_LENGTH),
     ],
@@ -80,7 +80,7 @@ def _content(schema: Json) -> Json:
 
 
 class _Operations(AutoSchema):
-    """Goes in front of the project's own schema class."""
+    """Mixed into the project's own schema class, as its first base."""
 
     view: Any
 
@@ -103,7 +103,7 @@ class _Operations(AutoSchema):
                 paths = [node.path for node in nodes if node.parent and node.kind != "history"]
                 items = {"type": "string", "enum": paths}
                 about = "Only rows in one of these states, or in a state inside it."
-                most = reading.STATES_IN_FILTER
+                most = parsing.STATES_IN_FILTER
                 added.append(
                     _parameter(name, "query", about, type="array", items=items, maxItems=most)
                 )
@@ -131,20 +131,20 @@ class _Operations(AutoSchema):
             return _content(to_openapi(wrapped, "Statekit", components))
 
         answer, statuses = _ANSWERS[self.view.action]
-        responses = operation["responses"]
-        responses["200"] = {"description": "Done.", **described(answer)}
-        problem = described(bodies.ErrorBody)
+        by_status = operation["responses"]
+        by_status["200"] = {"description": "Done.", **described(answer)}
+        error_body = described(responses.ErrorBody)
         for status in (400, 401, 403, *statuses):
-            responses[str(status)] = {"description": _PROBLEMS[status], **problem}
-        if answer in (bodies.RowState, bodies.Sent):
-            responses["200"]["headers"] = {"ETag": {"schema": {"type": "string"}}}
-        if answer is bodies.RowState:
-            responses["304"] = {"description": "The state is the one in If-None-Match."}
+            by_status[str(status)] = {"description": _ERRORS[status], **error_body}
+        if answer in (responses.RowState, responses.Sent):
+            by_status["200"]["headers"] = {"ETag": {"schema": {"type": "string"}}}
+        if answer is responses.RowState:
+            by_status["304"] = {"description": "The state is the one in If-None-Match."}
         events = self._by_event(operation, components) if self.view.action in SENDING else None
         operation[_PENDING] = (components, events)
         # An operation cannot add paths, and a project should not have to list a hook.
-        if finish not in spectacular_settings.POSTPROCESSING_HOOKS:
-            hooks = [*spectacular_settings.POSTPROCESSING_HOOKS, finish]
+        if expand_event_paths not in spectacular_settings.POSTPROCESSING_HOOKS:
+            hooks = [*spectacular_settings.POSTPROCESSING_HOOKS, expand_event_paths]
             spectacular_settings.POSTPROCESSING_HOOKS = hooks  # type: ignore[attr-defined]
         return operation
 
@@ -173,7 +173,7 @@ class _Operations(AutoSchema):
             body: Json = choices[0] if len(choices) == 1 else {"anyOf": choices}
             required = not any(_takes_nothing(bound, event) for bound in machines)
             if is_bulk:
-                payload, body = body, to_openapi(reading.BulkRequest.model_json_schema(), "", {})
+                payload, body = body, to_openapi(parsing.BulkRequest.model_json_schema(), "", {})
                 body["properties"]["payload"] = payload
                 body["required"] += ["payload"] * required
             operation = operations[event] = deepcopy(generic)
@@ -194,7 +194,7 @@ def _takes_nothing(bound: BoundMachine, event: str) -> bool:
     return True
 
 
-def finish(result: Json, **kwargs: Any) -> Json:
+def expand_event_paths(result: Json, **kwargs: Any) -> Json:
     """Add the shared components, and give each event a path of its own."""
     paths = result["paths"]
     for path, methods in list(paths.items()):
@@ -224,8 +224,8 @@ class _Views(OpenApiViewExtension):  # type: ignore[no-untyped-call]
 
 
 class _Field(OpenApiSerializerFieldExtension):  # type: ignore[no-untyped-call]
-    target_class = MachineField
+    target_class = responses.MachineField
     match_subclasses = True
 
     def map_serializer_field(self, auto_schema: AutoSchema, direction: Any) -> Json:
-        return TypeAdapter(bodies.Summary).json_schema()
+        return TypeAdapter(responses.MachineSummary).json_schema()

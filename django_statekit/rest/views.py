@@ -1,19 +1,28 @@
 """The endpoints of a viewset whose model has a machine."""
 
 import json
-from collections.abc import Collection, Sequence
-from functools import cached_property
+import logging
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured, ObjectDoesNotExist, PermissionDenied
+from django.core.exceptions import (
+    NON_FIELD_ERRORS,
+    ImproperlyConfigured,
+    ObjectDoesNotExist,
+    PermissionDenied,
+)
+from django.db import router, transaction
 from django.db.models import Model, QuerySet
 from django.http import Http404
 from rest_framework import exceptions
 from rest_framework.decorators import action
 from rest_framework.generics import GenericAPIView
+from rest_framework.permissions import DjangoModelPermissions
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.serializers import Serializer
+from rest_framework.serializers import ModelSerializer, Serializer
+from rest_framework.settings import api_settings
 from rest_framework.utils.urls import replace_query_param
 
 from django_statekit import presentation
@@ -32,9 +41,9 @@ from django_statekit.facade import (
 )
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
+from django_statekit.rejections import BROKEN_RULE, REJECTIONS, messages_by_field, was_applied
 
-from . import bodies, errors, reading
-from .permissions import for_event
+from . import errors, parsing, responses
 
 PAGE_SIZE = 100
 LARGEST_PAGE = 500
@@ -60,7 +69,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     @action(detail=True, url_path="state", url_name="state")
     def machine_state(self, request: Request, **kwargs: Any) -> Response:
         """The row's state, the events open to you and its pending deadlines."""
-        state = bodies.row_state(Handle(self._machine(), self._row()), request.user)
+        state = responses.row_state(Handle(self._machine(), self._row()), request.user)
         headers = _state_headers(state)
         if headers["ETag"] in request.headers.get("If-None-Match", ""):
             return Response(status=304, headers=headers)
@@ -72,15 +81,17 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         handle = Handle(self._machine(), self._row())
         if not presentation.may_view(request.user, type(handle.instance), handle.instance):
             raise exceptions.PermissionDenied("You do not have permission to read this history.")
-        limit = min(reading.number(request, "limit", PAGE_SIZE, 1), LARGEST_PAGE)
-        page = presentation.read_history(handle, reading.number(request, "after", 0, 0), limit)
-        following = replace_query_param(request.build_absolute_uri(), "after", page.last)
-        body: bodies.HistoryPage = {
+        limit = min(parsing.query_number(request, "limit", PAGE_SIZE, 1), LARGEST_PAGE)
+        page = presentation.read_history(
+            handle, parsing.query_number(request, "after", 0, 0), limit
+        )
+        next_url = replace_query_param(request.build_absolute_uri(), "after", page.last)
+        body: responses.HistoryPage = {
             "results": [
                 presentation.show_entry(handle.machine, entry, self.history_payloads)
                 for entry in page.entries
             ],
-            "next": following if page.last < handle.version else None,
+            "next": next_url if page.last < handle.version else None,
             "pruned": page.pruned,
         }
         return Response(body)
@@ -88,7 +99,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     @action(detail=False, url_path="chart", url_name="chart")
     def machine_chart(self, request: Request, **kwargs: Any) -> Response:
         """The states, the public events and the transitions between them."""
-        return Response(bodies.chart(self._machine().machine))
+        return Response(responses.chart(self._machine().machine))
 
     @action(["post"], detail=True, url_path=_EVENT_PATH, url_name="event")
     def machine_send(self, request: Request, event: str, **kwargs: Any) -> Response:
@@ -96,31 +107,31 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         handle = Handle(self._machine(), self._row())
         row = handle.instance
         self._require_permission(handle.bound, event, row)
-        payload = reading.payload(request)
+        payload, version = parsing.payload(request), handle.version
         try:
             entry = handle.send(
                 event,
                 payload,
                 actor=request.user,
-                key=reading.idempotency_key(request),
+                key=parsing.idempotency_key(request),
                 reason=request.query_params.get("reason", ""),
-                version=reading.expected_version(request, handle.version),
+                version=parsing.expected_version(request, version),
                 external=True,
             )
         except ObjectDoesNotExist:
             if all_rows(type(row), write_database(row)).filter(pk=row.pk).exists():
                 raise
             raise Http404 from None
-        except errors.DOES_NOT_FIT as error:
-            if payload is None:
-                raise  # The caller gave no value, so the fault is the project's.
+        except REJECTIONS as error:
+            rejection = errors.rejection_body(event, payload, error)
+            if rejection is None or was_applied(handle, event, version):
+                raise
             log_error(f'"{event}" on {handle.bound.label} could not be stored', error)
-            message = f'"{event}" was not applied: its values do not fit where they are stored.'
-            raise EventRefused(message, "invalid_payload") from None
+            return errors.respond(rejection)
         assert entry
-        state = bodies.row_state(handle, request.user)
+        state = responses.row_state(handle, request.user)
         shown = presentation.show_entry(handle.machine, entry, self.history_payloads)
-        body: bodies.Sent = {**state, "entry": shown, "replayed": entry.replayed}
+        body: responses.Sent = {**state, "entry": shown, "replayed": entry.replayed}
         return Response(body, headers=_state_headers(state))
 
     @action(["post"], detail=False, url_path=_EVENT_PATH, url_name="bulk-event")
@@ -130,32 +141,37 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         access.known_event(bound.machine, event, external=True)
         if "If-Match" in request.headers:
             raise errors.BadRequest("If-Match names one row's version. Send to that row instead.")
-        asked, key = reading.bulk_request(request), reading.idempotency_key(request)
-        rows, refused = self._rows_open_to(bound, event, asked.ids)
+        bulk, key = parsing.bulk_request(request), parsing.idempotency_key(request)
+        rows, refused = self._permitted_rows(bound, event, bulk.ids)
         if not rows and any(each["code"] == "not_permitted" for each in refused.values()):
             message = f'You do not have permission to send "{event}" to any of these rows.'
             raise EventRefused(message, "not_permitted")
-        bound.machine.parse(event, asked.payload)
-        outcome: bodies.BulkOutcome = {"applied": 0, "refused": refused, "failed": []}
+        bound.machine.parse(event, bulk.payload)
+        outcome: responses.BulkOutcome = {"applied": 0, "refused": refused, "failed": []}
         if rows:
             ids = {bound.key_of(row): given for given, row in rows.items()}
             db = write_database(next(iter(rows.values())))
             keys = [row.pk for row in rows.values()]
             chosen = all_rows(self.get_queryset().model, db).filter(pk__in=keys)
             send_request = SendRequest(
-                bound, event, asked.payload, request.user, key, asked.reason, external=True
+                bound, event, bulk.payload, request.user, key, bulk.reason, external=True
             )
             result = send_to_all(chosen, send_request, None)
             outcome["applied"] = result.applied
-            refused.update({ids[pk]: errors.problem(why) for pk, why in result.refused.items()})
+            refused.update(
+                {ids[pk]: errors.refusal_body(why) for pk, why in result.refused.items()}
+            )
             for pk, error in result.failed.items():
                 log_error(f'"{event}" on {bound.label} {pk} failed', error)
-                outcome["failed"].append(ids[pk])
+                if rejection := errors.rejection_body(event, bulk.payload, error):
+                    refused[ids[pk]] = rejection
+                else:
+                    outcome["failed"].append(ids[pk])
         return Response(outcome)
 
     @cached_property
     def machine_model(self) -> type[Model]:
-        # The attribute comes first: `get_queryset` may need a user who has yet to be checked.
+        # Prefer the attribute: `get_queryset` may need a user, who is not authenticated yet.
         rows: Any = self.get_queryset() if self.queryset is None else self.queryset
         model: type[Model] = rows.model
         return model
@@ -186,17 +202,17 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         return row
 
     def _require_permission(self, bound: BoundMachine, event: str, row: Model) -> None:
-        """`send` decides under the lock. Asking first keeps strangers from taking it."""
+        """`send` checks again under the lock. This keeps callers with no right from locking."""
         machine, user = bound.machine, self.request.user
         access.known_event(machine, event, external=True)
         access.require_permission(machine, event, user, row, external=True)
 
-    def _rows_open_to(
+    def _permitted_rows(
         self, bound: BoundMachine, event: str, ids: Sequence[str]
-    ) -> tuple[dict[str, Model], dict[str, bodies.ErrorBody]]:
+    ) -> tuple[dict[str, Model], dict[str, responses.ErrorBody]]:
         """Each goes through `get_object`, since a project may keep its access rules there."""
         rows: dict[str, Model] = {}
-        refused: dict[str, bodies.ErrorBody] = {}
+        refused: dict[str, responses.ErrorBody] = {}
         from_url = self.kwargs
         for given in dict.fromkeys(ids):
             self.kwargs = {**from_url, self.lookup_url_kwarg or self.lookup_field: given}
@@ -205,7 +221,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
                 self._require_permission(bound, event, row)
                 rows[given] = row
             except EventRefused as refusal:
-                refused[given] = errors.problem(refusal)
+                refused[given] = errors.refusal_body(refusal)
             except (Http404, exceptions.NotFound):
                 refused[given] = {"code": "not_found", "detail": "There is no such row."}
             except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
@@ -219,34 +235,44 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         return not actions.isdisjoint(getattr(self, "action_map", {}).values())
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        if self._serves(SENDING):
-            request.parsers = [*map(reading.Guarded, request.parsers or ()), reading.Guarded()]
-            # On the instance, so that it also covers a project's own `get_permissions`.
-            own = self.get_permissions
-            vars(self)["get_permissions"] = lambda: [for_event(p, self._event) for p in own()]
-        super().initial(request, *args, **kwargs)
+        if not self._serves(SENDING):
+            return super().initial(request, *args, **kwargs)
+        parsers = [*(request.parsers or ()), None]
+        request.parsers = [parsing.LimitedParser(parser) for parser in parsers]
+        # Set on the instance, so that it also wraps a project's own `get_permissions`.
+        own = self.get_permissions
+        vars(self)["get_permissions"] = lambda: [_for_event(p, self._event) for p in own()]
+        try:
+            parsing.fill_in_length(request)  # First, since the CSRF check reads the body.
+        finally:
+            super().initial(request, *args, **kwargs)  # Its errors take precedence.
 
     def _event(self) -> Event | None:
         declared = self._machine().machine.events.get(self.kwargs["event"])
         return declared if declared and declared.public else None
 
     def get_serializer(self, *args: Any, **kwargs: Any) -> Any:
-        # OPTIONS and the browsable page would offer the model's fields as the event's.
-        make = Serializer if self._serves(SENDING) else super().get_serializer
-        return make(*args, **kwargs)
+        if self._serves(SENDING):
+            # OPTIONS and the browsable page would offer the model's fields as the event's.
+            return Serializer(*args, **kwargs)
+        serializer = super().get_serializer(*args, **kwargs)
+        if "data" in kwargs and isinstance(serializer, ModelSerializer):
+            # Not in `perform_create`, which projects override and which may start outside work.
+            vars(serializer)["save"] = partial(_save_or_explain, serializer, serializer.save)
+        return serializer
 
     def filter_queryset(self, queryset: Any) -> Any:
         is_list = not getattr(self, "detail", False) and isinstance(queryset, QuerySet)
         if is_list and issubclass(queryset.model, self.machine_model):
             machines = self.bound_machines()
-            queryset = reading.filter_by_state(queryset, machines, self.request.query_params)
+            queryset = parsing.filter_by_state(queryset, machines, self.request.query_params)
         return super().filter_queryset(queryset)
 
     def handle_exception(self, exc: Exception) -> Response:
         is_ours = self._serves(ACTIONS) or isinstance(exc, errors.BadRequest)
         if is_ours and isinstance(exc, EventRefused):
             # DRF's handler would roll an atomic request back, and with it the overdue timers.
-            return errors.refused(exc)
+            return errors.respond(errors.refusal_body(exc))
         response = super().handle_exception(exc)
         data = getattr(response, "data", None)
         if is_ours and isinstance(data, dict) and "detail" in data:
@@ -254,7 +280,46 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         return response
 
 
-def _state_headers(state: bodies.RowState) -> dict[str, str]:
+def _state_headers(state: responses.RowState) -> dict[str, str]:
     # The open events can change while the version stands still, so the tag covers the body too.
     tag = f'"{state["version"]}-{digest(json.dumps(state))[:16]}"'
     return {"ETag": tag, "Cache-Control": "private, no-cache"}
+
+
+def _for_event(permission: Any, find_event: Callable[[], Event | None]) -> Any:
+    """`DjangoModelPermissions` takes every POST for a new row. Have it ask for the event's own.
+
+    The request stays a POST, so that every other class still treats it as a write.
+    """
+    for operand in ("op1", "op2"):  # of classes joined by &, | or ~
+        if hasattr(permission, operand):
+            _for_event(getattr(permission, operand), find_event)
+    if isinstance(permission, DjangoModelPermissions):
+        by_method, event = permission.perms_map, find_event()
+        needed = list(by_method.get("GET", ()))
+        if event and event.permission is None:
+            needed = list(by_method.get("PATCH", DjangoModelPermissions.perms_map["PATCH"]))
+        elif event and isinstance(event.permission, str):
+            needed.append(event.permission.replace("%", "%%"))
+        permission.perms_map = {**by_method, "POST": needed}
+    return permission
+
+
+def _save_or_explain(serializer: Any, save: Callable[..., Any], **values: Any) -> Any:
+    """Turn what the model or the database rejects into a 400, with nothing stored."""
+    model, row = serializer.Meta.model, serializer.instance
+    hints = {} if row is None else {"instance": row}
+    db = router.db_for_write(model, **hints)
+    committed: list[bool] = []
+    try:
+        with transaction.atomic(using=db):
+            transaction.on_commit(lambda: committed.append(True), using=db)
+            return save(**values)
+    except BROKEN_RULE as error:
+        if committed:
+            raise  # It came from an `on_commit` callback, and the row is stored.
+        log_error(f"{model.__name__} could not be stored", error, logging.WARNING)
+        messages = messages_by_field(error)
+        if NON_FIELD_ERRORS in messages:
+            messages[api_settings.NON_FIELD_ERRORS_KEY] = messages.pop(NON_FIELD_ERRORS)
+        raise exceptions.ValidationError(messages) from error

@@ -11,7 +11,7 @@ from tests.live.models import Parcel  # noqa: E402
 
 
 def route(prefix, **options):
-    # Too slow a poll to hide a lost nudge.
+    # Too slow a poll to hide a lost notification.
     options = {"queryset": Parcel.objects.filter(hidden=False), "poll_interval": 600, **options}
     return path(f"{prefix}/<pk>/", StateConsumer.as_asgi(**options))
 

@@ -11,7 +11,7 @@ from channels.testing import WebsocketCommunicator
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 
-from django_statekit.live import consumer, nudges
+from django_statekit.live import consumer, notifications
 from django_statekit.models import Entry
 from django_statekit.signals import post_transition
 from tests.live.asgi import application, routes
@@ -22,7 +22,7 @@ from tests.live.models import Parcel
 def _installed(settings, transactional_db):
     settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django_statekit.live"]
     yield
-    post_transition.disconnect(nudges.announce)
+    post_transition.disconnect(notifications.notify)
 
 
 def in_a_loop(test):
@@ -71,7 +71,7 @@ async def test_it_tells_the_state_and_then_each_step(parcel, cookie, settings, l
         step = await heard(socket)
         assert (step["type"], step["event"], step["version"]) == ("transition", "scan", 2)
         assert "secret" not in json.dumps(step)
-    assert not nudges._in_process
+    assert not notifications._in_process
 
 
 @in_a_loop
@@ -114,8 +114,8 @@ async def test_pruned_history_is_announced_as_a_gap(parcel, cookie, pruned, foll
 
 
 @in_a_loop
-async def test_a_lost_nudge_is_made_up_by_the_poll(parcel, cookie):
-    post_transition.disconnect(nudges.announce)
+async def test_a_lost_notification_is_made_up_by_the_poll(parcel, cookie):
+    post_transition.disconnect(notifications.notify)
     async with follow("/polling/1/", cookie) as socket:
         await heard(socket)
         assert await socket.receive_nothing()
@@ -216,16 +216,16 @@ class BrokenLayer:
 @in_a_loop
 async def test_a_dead_layer_stops_neither_sends_nor_sockets(parcel, cookie, monkeypatch, hangs):
     layer = BrokenLayer(hangs)
-    monkeypatch.setattr(nudges, "get_channel_layer", lambda: layer)
-    monkeypatch.setattr(nudges, "_publisher", nudges._Publisher())
+    monkeypatch.setattr(notifications, "get_channel_layer", lambda: layer)
+    monkeypatch.setattr(notifications, "_publisher", notifications._Publisher())
     # A send that waited for this would run into the test's own time limit.
-    monkeypatch.setattr(nudges, "TIMEOUT", 3600)
+    monkeypatch.setattr(notifications, "TIMEOUT", 3600)
     async with follow("/polling/1/", cookie) as socket:
         await heard(socket)
         await parcel.asend("scan")
         assert (await heard(socket))["version"] == 2
         assert layer.published.wait(10)
-        monkeypatch.setattr(nudges, "TIMEOUT", 0)
+        monkeypatch.setattr(notifications, "TIMEOUT", 0)
 
 
 @in_a_loop
@@ -234,13 +234,13 @@ async def test_an_idle_timeout_is_not_taken_for_an_outage(monkeypatch, caplog):
         await asyncio.sleep(0.6)
         raise ConnectionError
 
-    layer, nudged = AsyncMock(receive=time_out), asyncio.Event()
-    monkeypatch.setattr(nudges, "get_channel_layer", lambda: layer)
-    monkeypatch.setattr(nudges, "TIMEOUT", 0.5)
-    listening = asyncio.create_task(nudges.listen("group", nudged))
+    layer, notified = AsyncMock(receive=time_out), asyncio.Event()
+    monkeypatch.setattr(notifications, "get_channel_layer", lambda: layer)
+    monkeypatch.setattr(notifications, "TIMEOUT", 0.5)
+    listening = asyncio.create_task(notifications.listen("group", notified))
     for _ in range(2):
-        await nudged.wait()
-        nudged.clear()
+        await notified.wait()
+        notified.clear()
     listening.cancel()
     await asyncio.gather(listening, return_exceptions=True)
     assert (layer.group_add.await_count, layer.group_discard.await_count) == (2, 1)

@@ -71,7 +71,7 @@ def test_a_workers_transition_reaches_a_real_socket(parcel, cookie, start, port)
         assert heard(stream)["outputs"] == [{"name": "progress", "payload": {"at": None}}]
         assert start("-c", SEND.format("drop")).wait(60) == 0
         assert heard(stream)["target"] == "at_door"
-        # Started only now, so that nothing but its own nudge can bring the timer's step.
+        # Started only now, so that nothing but its own notification can bring the timer's step.
         start("-m", "celery", "-A", "tests.live.worker", "worker", "-c", "1", "--without-mingle")
         fired = heard(stream)
         assert (fired["version"], fired["target"]) == (4, "delivered")

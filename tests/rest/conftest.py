@@ -38,7 +38,7 @@ def caller(db):
 
 @pytest.fixture
 def api(caller):
-    return caller("change_order", "ship_order", "change_ticket", name="ann")
+    return caller("change_order", "ship_order", "change_ticket", "change_post", name="ann")
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@ from datetime import date, timedelta
 from decimal import Decimal
 from typing import Literal
 
-from django.db import models
+from django.core.exceptions import ValidationError
+from django.db import models, transaction
+from django.db.models import Q
 from pydantic import BaseModel, Field
 
 from django_statekit import Event, Final, Invoke, Machine, Parallel, State, To
@@ -16,7 +18,7 @@ class Secrets:
     last: object = None
 
 
-class MultiStatementConnection(BaseModel):
+class Line(BaseModel):
     kind: Literal["part"] = "part"
     size: tuple[int, int] | None = None
 
@@ -24,8 +26,8 @@ class MultiStatementConnection(BaseModel):
 class Quote(BaseModel):
     amount: Decimal = Field(gt=0)
     until: date | None = None
-    lines: list[MultiStatementConnection] = []
-    first: MultiStatementConnection | None = None
+    lines: list[Line] = []
+    first: Line | None = None
 
 
 def remember(step):
@@ -97,3 +99,38 @@ class Ticket(StateMachineMixin, models.Model):
 
 class Comment(models.Model):
     ticket = models.ForeignKey(Ticket, models.CASCADE)
+
+
+def check_after_commit(step):
+    transaction.on_commit(Post(slug="forbidden", state="live").save)
+
+
+publishing = Machine(
+    "publishing",
+    initial="draft",
+    states={
+        "draft": State(on={"publish": "live", "announce": To("live", do=check_after_commit)}),
+        "live": State(on={"withdraw": "draft"}),
+    },
+)
+
+
+class Post(StateMachineMixin, models.Model):
+    slug = models.CharField(max_length=20)
+    notes = models.CharField(max_length=20, default="row-secret")
+    state = StateField(publishing)
+
+    class Meta:
+        constraints = (
+            models.UniqueConstraint(fields=["slug"], condition=Q(state="draft"), name="one_draft"),
+            models.CheckConstraint(
+                condition=~Q(state="live", slug="empty"),
+                name="live_has_text",
+                violation_error_message="An empty post cannot be live.",
+            ),
+        )
+
+    def save(self, *args, **kwargs):
+        super().save(*args, **kwargs)
+        if self.slug == "reserved" or (self.slug, self.state) == ("forbidden", "live"):
+            raise ValidationError({"slug": "This slug is not allowed."})

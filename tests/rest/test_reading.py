@@ -8,6 +8,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from rest_framework import filters, pagination, serializers
+from rest_framework.utils import model_meta
 
 from django_statekit.models import Entry
 from django_statekit.testing import place
@@ -232,3 +233,8 @@ from tests.rest.urls import OrderSerializer
 assert "state_data" not in OrderSerializer().fields
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_hook_that_waits_for_drf_removes_itself(ticket):
+    assert "state_data" not in serializer(Ticket, fields="__all__")().fields
+    assert model_meta.get_field_info.__module__ == model_meta.__name__

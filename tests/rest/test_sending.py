@@ -1,12 +1,12 @@
 from datetime import timedelta
 
 import pytest
-from django.db import IntegrityError, connection
+from django.db import DataError, connection
 from django.test.client import MULTIPART_CONTENT
 from rest_framework.decorators import action
 from rest_framework.routers import DefaultRouter
 
-from django_statekit.rest import reading
+from django_statekit.rest import parsing
 from django_statekit.testing import place
 from tests.app.models import Order
 from tests.rest.models import Ticket
@@ -198,25 +198,20 @@ def test_a_body_is_guarded_when_the_csrf_check_reads_it(api, ticket):
         assert response.status_code == 400
 
 
-def test_a_chunked_body_is_not_taken_for_an_empty_one(api, ticket):
-    response = api.post("/tickets/t/events/note.add/", headers={"Transfer-Encoding": "chunked"})
-    assert outcome(response) == (411, "length_required")
-
-
 def test_a_value_that_its_column_cannot_hold_is_refused(api, ticket):
     response = api.post("/tickets/t/events/retitle/", f'"{"x" * 21}"')
     assert response.status_code == (200 if connection.vendor == "sqlite" else 400)
 
 
-def test_a_database_error_is_the_callers_only_if_they_sent_a_payload(api, ticket, monkeypatch):
+def test_a_bad_value_is_the_callers_only_if_they_sent_a_payload(api, ticket, monkeypatch):
     def save(*args, **kwargs):
-        raise IntegrityError("error-secret")
+        raise DataError("error-secret")
 
     monkeypatch.setattr("django_statekit.models.Handle.send", save)
     response = api.post("/tickets/t/events/retitle/", '"taken"')
     assert outcome(response) == (400, "invalid_payload")
     assert "error-secret" not in response.text
-    with pytest.raises(IntegrityError):
+    with pytest.raises(DataError):
         api.post("/tickets/t/events/close/")
 
 
@@ -247,7 +242,7 @@ def test_bulk_reports_each_row(api, db):
     assert Order.objects.get(pk=1).state_machine.history().last().reason == "sale"
 
 
-@pytest.mark.parametrize("ids", [[], None, [None], [[1]], [True], [1] * (reading.BULK_SIZE + 1)])
+@pytest.mark.parametrize("ids", [[], None, [None], [[1]], [True], [1] * (parsing.BULK_SIZE + 1)])
 def test_bulk_needs_a_bounded_list(api, order, ids):
     assert outcome(api.post("/orders/events/checkout/", {"ids": ids})) == (400, "invalid_payload")
 

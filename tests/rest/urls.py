@@ -2,7 +2,7 @@ from rest_framework import routers, serializers, viewsets
 
 from django_statekit.rest import MachineField, StateMachineViewSetMixin
 from tests.app.models import Order
-from tests.rest.models import Ticket
+from tests.rest.models import Post, Ticket
 
 
 class OrderSerializer(serializers.ModelSerializer):
@@ -29,7 +29,19 @@ class Tickets(viewsets.ReadOnlyModelViewSet, StateMachineViewSetMixin):
     serializer_class = TicketSerializer
 
 
+class PostSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Post
+        fields = ("id", "slug", "state")
+
+
+class Posts(viewsets.ModelViewSet, StateMachineViewSetMixin):
+    queryset = Post.objects.all()
+    serializer_class = PostSerializer
+
+
 router = routers.DefaultRouter()
 router.register("orders", Orders)
 router.register("tickets", Tickets)
+router.register("posts", Posts)
 urlpatterns = router.urls

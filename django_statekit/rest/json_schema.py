@@ -15,7 +15,7 @@ _NOT_IN_3_0 = ("propertyNames", "patternProperties", "contentMediaType", "conten
 
 def to_openapi(schema: Json, prefix: str, components: Json) -> Json:
     """Its definitions move to `components`, with `prefix` before their names."""
-    is_old = spectacular_settings.OAS_VERSION.startswith("3.0")
+    is_3_0 = spectacular_settings.OAS_VERSION.startswith("3.0")
 
     def moved(reference: str) -> str:
         return reference.replace("#/$defs/", f"#/components/schemas/{prefix}")
@@ -33,7 +33,7 @@ def to_openapi(schema: Json, prefix: str, components: Json) -> Json:
             node["$ref"] = moved(node["$ref"])
         if mapping := node.get("discriminator", {}).get("mapping"):
             mapping.update({tag: moved(to) for tag, to in mapping.items() if isinstance(to, str)})
-        return _as_3_0(node) if is_old else node
+        return _as_3_0(node) if is_3_0 else node
 
     schema = deepcopy(schema)
     for name, definition in schema.pop("$defs", {}).items():

@@ -3,19 +3,27 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NotRequired
 
+from django.db.models import Model
+from rest_framework.fields import ReadOnlyField
 from typing_extensions import TypedDict
 
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.nodes import Kind, owner_of
-from django_statekit.facade import public_events
+from django_statekit.facade import machine_of, public_events
 from django_statekit.machine import Machine
 from django_statekit.models import Handle
-from django_statekit.presentation import HistoryEntry, Position, as_json, payload_schema, show_state
+from django_statekit.presentation import (
+    HistoryEntry,
+    StateSummary,
+    as_json,
+    payload_schema,
+    show_state,
+)
 
 Trigger = Literal["event", "timer", "result", "error", "done", "always"]
 
 
-class Summary(Position):
+class MachineSummary(StateSummary):
     events: list[str]
 
 
@@ -25,7 +33,7 @@ class Deadline(TypedDict):
     due_at: str
 
 
-class RowState(Summary):
+class RowState(MachineSummary):
     done: bool
     deadlines: list[Deadline]
 
@@ -82,8 +90,20 @@ class ChartBody(TypedDict):
     transitions: list[ChartTransition]
 
 
-def summary(handle: Handle, user: Any) -> Summary:
+def summary(handle: Handle, user: Any) -> MachineSummary:
     return {**show_state(handle), "events": handle.available_events(actor=user, external=True)}
+
+
+class MachineField(ReadOnlyField):
+    """The state, label, version and events open to the request's user, from the row as loaded."""
+
+    def __init__(self, field: str | None = None, **kwargs: Any) -> None:
+        self.state_field = field
+        super().__init__(**{"source": "*", **kwargs})
+
+    def to_representation(self, value: Model) -> MachineSummary:
+        handle = Handle(machine_of(value._meta.model, self.state_field), value)
+        return summary(handle, getattr(self.context.get("request"), "user", None))
 
 
 def row_state(handle: Handle, user: Any) -> RowState:
@@ -101,7 +121,7 @@ def row_state(handle: Handle, user: Any) -> RowState:
 
 
 def chart(machine: Machine) -> ChartBody:
-    """Built from what may be shown, since an export holds the context and private events."""
+    """Not `to_xstate`, whose export includes the context and private events."""
     return {
         "name": machine.name,
         "initial": machine.configurations.initial.value,

@@ -1,12 +1,14 @@
-"""Reading a request's body, headers and query, whatever they hold."""
+"""Reading a request's body, headers and query, with a clear error for each bad value."""
 
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from django.core.exceptions import SuspiciousOperation
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig, SuspiciousOperation
+from django.core.handlers.asgi import ASGIRequest
 from django.db.models import Q, QuerySet
-from django.http import QueryDict
+from django.http import QueryDict, RawPostDataException
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from rest_framework.exceptions import ParseError, UnsupportedMediaType
 from rest_framework.parsers import BaseParser
@@ -43,11 +45,11 @@ class BulkRequest(BaseModel):
     reason: Annotated[str, Field(max_length=REASON_LENGTH)] = ""
 
 
-class Guarded(BaseParser):
-    """One of the project's parsers, made to refuse a body that would crash it.
+class LimitedParser(BaseParser):
+    """Wraps one of the project's parsers, and refuses a body that would crash it.
 
-    With no parser it refuses every type. DRF remembers an error raised here, but would raise its
-    own a second time while it renders the browsable page.
+    With no parser, it refuses every media type. DRF would do that itself, but would then raise
+    again while it renders the browsable page.
     """
 
     def __init__(self, parser: BaseParser | None = None) -> None:
@@ -57,8 +59,8 @@ class Guarded(BaseParser):
     def parse(self, stream: Any, media_type: Any = None, parser_context: Any = None) -> Any:
         if self.parser is None:
             raise UnsupportedMediaType(media_type)
-        if not 0 <= _length(parser_context["request"]) <= BODY_SIZE:
-            raise ParseError(f"The body is larger than the limit of {BODY_SIZE // 1024} KiB.")
+        if _length(parser_context["request"]) > BODY_SIZE:
+            raise _too_large(BODY_SIZE)
         try:
             return self.parser.parse(stream, media_type, parser_context)
         except RecursionError:
@@ -67,22 +69,49 @@ class Guarded(BaseParser):
             raise ParseError(f"The body cannot be read as {self.media_type}.") from None
 
 
+def _too_large(limit: int) -> ParseError:
+    return ParseError(f"The body is larger than the limit of {limit // 1024} KiB.")
+
+
 def _length(request: Request) -> int:
     return whole_number(str(request.META.get("CONTENT_LENGTH"))) or 0
+
+
+def fill_in_length(request: Request) -> None:
+    """DRF takes a body with no Content-Length for an empty one. Chunked and HTTP/2 omit it."""
+    if _length(request):
+        return
+    http, meta = request._request, request.META
+    declared = meta.pop("CONTENT_LENGTH", "")
+    try:
+        body = http.body
+    except RequestDataTooBig:
+        raise _too_large(min(BODY_SIZE, settings.DATA_UPLOAD_MAX_MEMORY_SIZE or 0)) from None
+    except RawPostDataException:
+        raise LengthRequired from None
+    if not body and not isinstance(http, ASGIRequest):
+        # Under WSGI, Django reads only as far as Content-Length.
+        is_http2 = not meta.get("SERVER_PROTOCOL", "HTTP/1").startswith("HTTP/1")
+        if meta.get("wsgi.input_terminated"):
+            body = http._body = meta["wsgi.input"].read(BODY_SIZE + 1)
+        elif "HTTP_TRANSFER_ENCODING" in meta or (declared != "0" and (declared or is_http2)):
+            raise LengthRequired
+    meta["CONTENT_LENGTH"] = str(len(body))
 
 
 def payload(request: Request) -> Any:
     """No body is no payload. A form is an object of strings, with a list for a repeated name."""
     if not _length(request):
-        if "Transfer-Encoding" in request.headers:
-            # DRF would take it for empty, and the event would go without its payload.
-            raise LengthRequired("Send the body with a Content-Length header.")
         return None
     data = request.data
     if not isinstance(data, QueryDict):
         return data
     if request.FILES:
         raise ParseError("A payload cannot hold a file. Upload it first, and send its id.")
+    empty_form = f"\r\n--{(request.content_params or {}).get('boundary', '')}--\r\n"
+    if not data and _length(request) > len(empty_form):
+        # Django skips what it cannot parse, and DRF ignores a form that middleware has consumed.
+        raise ParseError(f"The body cannot be read as {request.content_type}.")
     form = {name: found[0] if len(found) == 1 else found for name, found in data.lists()}
     form.pop("csrfmiddlewaretoken", None)
     return form or None
@@ -117,7 +146,7 @@ def expected_version(request: Request, current: int) -> int | None:
     return current if current in versions else max(versions)
 
 
-def number(request: Request, name: str, default: int, least: int) -> int:
+def query_number(request: Request, name: str, default: int, least: int) -> int:
     value = whole_number(request.query_params.get(name, str(default)))
     if value is None or value < least:
         raise BadRequest(f'"{name}" must be a whole number from {least} up, of at most 18 digits.')

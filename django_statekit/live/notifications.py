@@ -1,7 +1,7 @@
 """Telling sockets that a row has moved.
 
-A nudge carries nothing. Sockets read the steps from the database, so a nudge that is lost, late or
-repeated changes only when they do.
+A notification carries no data. Sockets read the steps from the database, so one that is lost, late
+or repeated affects only how soon they see a step.
 """
 
 import asyncio
@@ -23,9 +23,9 @@ from django_statekit.logs import log_error
 from django_statekit.tables import Entry
 
 TIMEOUT = 2
-COOL_OFF = 5
+RETRY_DELAY = 5
 BACKLOG = 10_000
-_AT_ONCE = 20
+_BATCH_SIZE = 20
 _RENEWAL = 3600  # A layer forgets a group's members after a day.
 
 _in_process: dict[str, set[Callable[[], object]]] = {}
@@ -70,17 +70,19 @@ class _Publisher:
             try:
                 loop.run_until_complete(self.publish(groups))
             except Exception as error:
-                log_error("Could not nudge sockets, which will poll", error, logging.WARNING)
-                loop.run_until_complete(asyncio.sleep(COOL_OFF))
+                log_error("Could not notify sockets, which will poll", error, logging.WARNING)
+                loop.run_until_complete(asyncio.sleep(RETRY_DELAY))
 
     async def publish(self, groups: list[str]) -> None:
         layer = _shared_layer()
-        for start in range(0, len(groups), _AT_ONCE):
-            some = groups[start : start + _AT_ONCE]
+        for start in range(0, len(groups), _BATCH_SIZE):
+            some = groups[start : start + _BATCH_SIZE]
             async with asyncio.timeout(TIMEOUT):
-                await asyncio.gather(*(layer.group_send(g, {"type": "nudge"}) for g in some))
+                await asyncio.gather(
+                    *(layer.group_send(g, {"type": "statekit.changed"}) for g in some)
+                )
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         with self.changed:
             self.changed.wait_for(lambda: not (self.waiting or self.is_busy), TIMEOUT)
 
@@ -96,10 +98,10 @@ def _reset() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)
 # A management command may exit right after its send.
-atexit.register(lambda: _publisher.finish())
+atexit.register(lambda: _publisher.flush())
 
 
-def announce(entry: Entry, **kwargs: Any) -> None:
+def notify(entry: Entry, **kwargs: Any) -> None:
     group = group_of(entry.machine, entry.object_id)
     if _shared_layer():
         _publisher.add(group)
@@ -107,14 +109,14 @@ def announce(entry: Entry, **kwargs: Any) -> None:
         wake()
 
 
-async def listen(group: str, nudged: asyncio.Event) -> None:
-    """Set `nudged` at each nudge until cancelled, and on joining, for those that came before."""
+async def listen(group: str, notified: asyncio.Event) -> None:
+    """Set `notified` at each notification until cancelled. Set it on joining too, to catch up."""
     if layer := _shared_layer():
-        return await _listen_on(layer, group, nudged)
-    wake = partial(asyncio.get_running_loop().call_soon_threadsafe, nudged.set)
+        return await _listen_on(layer, group, notified)
+    wake = partial(asyncio.get_running_loop().call_soon_threadsafe, notified.set)
     _in_process.setdefault(group, set()).add(wake)
     try:
-        nudged.set()
+        notified.set()
         await asyncio.Future()
     finally:
         _in_process[group].remove(wake)
@@ -122,7 +124,7 @@ async def listen(group: str, nudged: asyncio.Event) -> None:
             del _in_process[group]
 
 
-async def _listen_on(layer: Any, group: str, nudged: asyncio.Event) -> None:
+async def _listen_on(layer: Any, group: str, notified: asyncio.Event) -> None:
     channel = None
     try:
         while True:
@@ -134,13 +136,13 @@ async def _listen_on(layer: Any, group: str, nudged: asyncio.Event) -> None:
                 joined_at = time.monotonic()
                 async with asyncio.timeout(_RENEWAL):
                     while True:
-                        nudged.set()
+                        notified.set()
                         await layer.receive(channel)
             except Exception as error:
-                # A long wait that ends is no outage: redis-py times out an idle one.
+                # redis-py times out an idle wait, so only an early failure means an outage.
                 if time.monotonic() - joined_at < TIMEOUT:
                     log_error("A socket has no channel layer, so it polls", error, logging.WARNING)
-                    await asyncio.sleep(COOL_OFF)
+                    await asyncio.sleep(RETRY_DELAY)
     finally:
         with suppress(Exception):
             async with asyncio.timeout(TIMEOUT):
