@@ -29,16 +29,16 @@ def patch_on_first_use() -> None:
     request_started.connect(lambda **kwargs: _patch(), weak=False, dispatch_uid=__name__)
 
 
-class _CurrentState:
-    """What DRF's unique validators take for the read-only state. Their own guess is ""."""
-
-    requires_context = True
-
-    def __init__(self, field: StateField) -> None:
-        self.name, self.initial = field.name, field.get_default()
-
-    def __call__(self, serializer_field: Any) -> Any:
-        return getattr(serializer_field.parent.instance, self.name, None) or self.initial
+def _state_field(serializer: Any, name: str, info: Any) -> Any:
+    """Unique validators use a read-only field's default as its value, and DRF would pick ""."""
+    kind, options = serializer.build_field(name, info, serializer.Meta.model, 0)
+    options = serializer.include_extra_kwargs(options, serializer.get_extra_kwargs().get(name, {}))
+    field, initial = kind(**options), info.fields[name].get_default
+    if field.read_only:
+        field.default = initial
+        # DRF's own method skips the default in a PATCH.
+        field.get_default = lambda: getattr(serializer.instance, name, None) or initial()
+    return field
 
 
 @cache
@@ -55,10 +55,7 @@ def _patch() -> None:
         for name in all_names(self, declared_fields, info):
             field = None if name in declared_fields else info.fields.get(name)
             if isinstance(field, StateField) and field.bound:
-                kind, options = self.build_field(name, info, self.Meta.model, 0)
-                options = self.include_extra_kwargs(options, self.get_extra_kwargs().get(name, {}))
-                if options.get("read_only"):
-                    declared_fields[name] = kind(**{"default": _CurrentState(field), **options})
+                declared_fields[name] = _state_field(self, name, info)
             if not isinstance(field, StateDataField):
                 names.append(name)
         return names

@@ -117,12 +117,15 @@ publishing = Machine(
 
 class Post(StateMachineMixin, models.Model):
     slug = models.CharField(max_length=20)
+    site = models.IntegerField(default=1)
     notes = models.CharField(max_length=20, default="row-secret")
     state = StateField(publishing)
 
     class Meta:
         constraints = (
-            models.UniqueConstraint(fields=["slug"], condition=Q(state="draft"), name="one_draft"),
+            models.UniqueConstraint(
+                fields=["site", "slug"], condition=Q(state="draft"), name="one_draft"
+            ),
             models.CheckConstraint(
                 condition=~Q(state="live", slug="empty"),
                 name="live_has_text",

@@ -62,7 +62,7 @@ def write(api, method, path, slug):
 
 def test_unique_validators_see_the_state_of_the_row(api):
     draft, live = (Post.objects.create(slug="a", state=state).pk for state in ("draft", "live"))
-    duplicate = (400, {"non_field_errors": ["The fields slug must make a unique set."]})
+    duplicate = (400, {"non_field_errors": ["The fields site, slug must make a unique set."]})
     assert write(api, "post", "", "taken") == duplicate
     for method in ("put", "patch"):
         assert write(api, method, f"{draft}/", "taken") == duplicate

@@ -32,7 +32,7 @@ class Tickets(viewsets.ReadOnlyModelViewSet, StateMachineViewSetMixin):
 class PostSerializer(serializers.ModelSerializer):
     class Meta:
         model = Post
-        fields = ("id", "slug", "state")
+        fields = ("id", "site", "slug", "state")
 
 
 class Posts(viewsets.ModelViewSet, StateMachineViewSetMixin):
