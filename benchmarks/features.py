@@ -11,7 +11,7 @@ from django.db.models import QuerySet
 from django.test import Client
 
 from django_statekit import Machine
-from django_statekit.maintenance.renaming import Column
+from django_statekit.maintenance.renaming import MachineRenamer
 from django_statekit.maintenance.state_rename import Rename
 
 from .app.models import Order
@@ -71,7 +71,7 @@ def tables():
         QuerySet(Order).update(state_data=None)
         return timed(command, "doctor", "--fix")
 
-    rename = Column("default", Order._meta.get_field("state")).rename_state
+    rename = MachineRenamer("default", Order._meta.get_field("state")).rename_state
     ways = {
         "bulk_create": lambda n: timed(Order.objects.bulk_create, [Order() for _ in range(n)]),
         "admin overview": lambda n: timed(overview),

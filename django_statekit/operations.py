@@ -9,7 +9,7 @@ from django.db.migrations.state import ProjectState
 from django.db.models import Model
 
 from .charts.names import name_problem
-from .maintenance.renaming import Column
+from .maintenance.renaming import MachineRenamer
 from .maintenance.state_rename import Rename
 from .models import StateField
 
@@ -71,7 +71,7 @@ class RenameState(_Rename):
     """Move a state, with everything inside it, to a new path.
 
     Pass `merge=True` if the old chart has `new` too. Reversing then leaves the rows where they
-    are, since nothing tells those that were moved from those that were there.
+    are, since the moved rows cannot be told from those that were already there.
     """
 
     def __init__(
@@ -90,9 +90,11 @@ class RenameState(_Rename):
         return f'Rename state "{self.old}" of {self.model_name} to "{self.new}"'
 
     def move(self, app_label: str, db: str, state: ProjectState, old: str, new: str) -> None:
-        column = Column(db, self.find(state, f"{app_label}.{self.model_name}", self.field)[1])
-        if column.has_rows:
-            column.rename_state(Rename(old, new))
+        renamer = MachineRenamer(
+            db, self.find(state, f"{app_label}.{self.model_name}", self.field)[1]
+        )
+        if renamer.has_rows:
+            renamer.rename_state(Rename(old, new))
 
     def database_backwards(self, *args: Any, **kwargs: Any) -> None:
         if not self.merge:
@@ -111,10 +113,10 @@ class RenameMachine(_Rename):
     def move(self, app_label: str, db: str, state: ProjectState, old: str, new: str) -> None:
         model_label, _, name = self.new.rpartition(".")
         model, field = self.find(state, model_label, name)
-        column = Column(db, field)
+        renamer = MachineRenamer(db, field)
         if model is not field.model:
-            column.rename_subclass(old, new)
-        column.rename_machine(old, new)
+            renamer.rename_subclass(old, new)
+        renamer.rename_machine(old, new)
 
 
 def _label(written: str) -> str:

@@ -1,1 +1,1 @@
-"""Looking after what is stored: renaming, pruning, and finding and mending faults."""
+"""Renaming, pruning, checking and repairing what is stored."""

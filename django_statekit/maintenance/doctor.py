@@ -1,4 +1,4 @@
-"""Finding the jobs and rows that need attention, and mending the rows that can be mended."""
+"""Finding the jobs and rows that need attention, and repairing rows where that is safe."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -30,14 +30,18 @@ from django_statekit.rows.job_changes import RECHECK
 from django_statekit.rows.timers_and_results import restore_timers
 from django_statekit.tables import Job
 
-from .stranded import Problem, counted
+from .stranded import Diagnosis, count_phrase
 
 _EXAMPLES = 5
 _FIX = "Run `manage.py statekit doctor --fix`."
+_RESTART = (
+    "Find out whether the job took effect. Then send an event, or force() the same state to start "
+    "it again."
+)
 
 
 def stuck(now: datetime, grace: timedelta) -> dict[str, Q]:
-    """The ways in which a job needs attention, each narrowed to the index on lane and due time."""
+    """A filter for each kind of stuck job. Each can use the index on lane and due time."""
     unfinished = Q(lane__in=Job.Lane.values)
     return {
         "failed": unfinished & Q(status=Job.Status.FAILED, due_at=None),
@@ -46,14 +50,14 @@ def stuck(now: datetime, grace: timedelta) -> dict[str, Q]:
     }
 
 
-def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
+def job_problems(db: str, grace: timedelta) -> Iterator[Diagnosis]:
     jobs, now = all_rows(Job, db).order_by(), clock.read(db)
     held = (Job.Status.PARKED, Job.Status.WAITING)
-    ways = stuck(now, grace)
-    late = jobs.filter(ways["overdue"]).exclude(status__in=held)
+    filters = stuck(now, grace)
+    late = jobs.filter(filters["overdue"]).exclude(status__in=held)
     for queue, count, oldest in late.values_list("queue").annotate(Count("pk"), Min("due_at")):
         where = f' in the queue "{queue}"' if queue else ""
-        yield Problem(
+        yield Diagnosis(
             f"{_jobs(count)} overdue{where}, the oldest by {_age(now - oldest)}.",
             "The sweep is not running, or no worker is keeping up. Check Celery beat and the "
             "workers, or run `manage.py statekit run --watch`.",
@@ -63,16 +67,16 @@ def job_problems(db: str, grace: timedelta) -> Iterator[Problem]:
         Job.Status.PARKED: "The chart has no place for a parked job; its last error says why. "
         "Finish the deploy or migration, or discard it.",
     }
-    halted = jobs.filter(ways["failed"] | ways["parked"]).order_by("status", "machine")
+    halted = jobs.filter(filters["failed"] | filters["parked"]).order_by("status", "machine")
     for status, machine, count in halted.values_list("status", "machine").annotate(Count("pk")):
-        yield Problem(f"{_jobs(count)} {status} on {machine}.", hints[status])
+        yield Diagnosis(f"{_jobs(count)} {status} on {machine}.", hints[status])
 
 
 def _jobs(count: int) -> str:
     return "1 job is" if count == 1 else f"{count:,} jobs are"
 
 
-def sweep_problems(db: str, grace: timedelta) -> Iterator[Problem]:
+def sweep_problems(db: str, grace: timedelta) -> Iterator[Diagnosis]:
     """Without the sweep, a timer beyond the horizon never fires, though none may be late yet."""
     if not has_broker() or current_app.conf.task_always_eager:
         return
@@ -81,38 +85,35 @@ def sweep_problems(db: str, grace: timedelta) -> Iterator[Problem]:
     hint = "Check that Celery beat is running, and that a worker takes its tasks."
     waiting = all_rows(Job, db).filter(lane__in=Job.Lane.values, due_at__gt=now)
     if last and last < cutoff:
-        yield Problem(f"The sweep is not running: it last ran {_age(now - last)} ago.", hint)
+        yield Diagnosis(f"The sweep is not running: it last ran {_age(now - last)} ago.", hint)
     elif not last and waiting.filter(created_at__lt=cutoff).exists():
-        yield Problem("The sweep is not running: it has never run, and jobs are waiting.", hint)
+        yield Diagnosis("The sweep is not running: it has never run, and jobs are waiting.", hint)
 
 
 def _age(length: timedelta) -> timedelta:
     return timedelta(seconds=round(length.total_seconds()))
 
 
-def schedule_problems() -> Iterator[Problem]:
+def schedule_problems() -> Iterator[Diagnosis]:
     """Beat restores the sweep's entry whenever it starts, but never switches it back on."""
     if apps.is_installed("django_celery_beat"):
         tasks: Any = apps.get_app_config("django_celery_beat").get_model("PeriodicTask")
         sweeps = tasks.objects.filter(task=SWEEP_TASK)
         if set(sweeps.values_list("enabled", flat=True)) == {False}:
-            yield Problem(
+            yield Diagnosis(
                 f'The sweep is not running: the periodic task "{SWEEP_TASK}" is disabled.',
                 "Enable it in django-celery-beat's admin.",
             )
 
 
 class RowProblem(Enum):
-    """Each is what follows "1 order has", and what to do."""
+    """Each value is the end of the sentence "1 order has ...", and a hint."""
 
     UNSTARTED = ("not been started in the stored state", _FIX)
     TIMERS = ("a timer that is missing or out of date", _FIX)
     TIMER_JOB = ("a timer whose job is missing", _FIX)
-    CALL_JOB = (
-        "an invocation whose job is missing",
-        "Find out whether the call took effect. Then send an event, or force() the same state to "
-        "start it again.",
-    )
+    CALL_JOB = ("an invocation whose job is missing", _RESTART)
+    FINISHED_JOB = ("a pending timer or invocation whose job has finished", _RESTART)
     UNREADABLE = (
         "a context that no longer fits its type, or data from a newer django-statekit",
         "Make the type accept it, migrate the data, or upgrade.",
@@ -122,7 +123,7 @@ class RowProblem(Enum):
 
 @dataclass
 class RowScan:
-    """A walk through the rows of one machine. Only rows that are being fixed are locked."""
+    """Checks every row of one machine. Only rows that are being fixed are locked."""
 
     db: str
     bound: BoundMachine
@@ -132,10 +133,10 @@ class RowScan:
     counts: dict[RowProblem, int] = field(default_factory=lambda: defaultdict(int))
     examples: dict[RowProblem, list[str]] = field(default_factory=lambda: defaultdict(list))
 
-    def run(self, progress: Callable[["RowScan"], object]) -> Iterator[Problem]:
+    def run(self, progress: Callable[["RowScan"], object]) -> Iterator[Diagnosis]:
         bound = self.bound
         columns = bound.field.attname, bound.data_field.attname, *bound.deadline_fields
-        for page in pages(all_rows(bound.model, self.db), [self.pk], *columns):
+        for page in pages(all_rows(bound.model, self.db), [bound.model._meta.pk.attname], *columns):
             found = [(key, problem) for key, *row in page if (problem := self._problem(key, *row))]
             found += self._without_jobs({key: data for key, _, data, *_ in page})
             if self.fix:
@@ -149,12 +150,8 @@ class RowScan:
         for problem, count in self.counts.items():
             what, hint = problem.value
             keys = ", ".join(self.examples[problem] + ["..."] * (count > _EXAMPLES))
-            rows = counted(bound, count, "has", "have")
-            yield Problem(f"{rows} {what} ({bound.label} {keys}).", hint)
-
-    @property
-    def pk(self) -> str:
-        return self.bound.model._meta.pk.attname
+            rows = count_phrase(bound, count, "has", "have")
+            yield Diagnosis(f"{rows} {what} ({bound.label} {keys}).", hint)
 
     def _problem(
         self, key: Any, value: str | None, data: Any, *deadline_fields: Any
@@ -171,30 +168,36 @@ class RowScan:
         return None if _has_its_timers(snapshot, fields) else RowProblem.TIMERS
 
     def _without_jobs(self, stored: dict[Any, Any]) -> list[tuple[Any, RowProblem]]:
-        named = _named_jobs(stored)
-        present = all_rows(Job, self.db).filter(id__in=named).values_list("id", flat=True)
-        missing = named.keys() - {job_id.hex for job_id in present}
-        # A row that has taken a step meanwhile no longer names the job.
-        rows = all_rows(self.bound.model, self.db)
-        rows = rows.filter(pk__in={named[job_id][0] for job_id in missing})
-        still = _named_jobs(dict(rows.values_list(self.pk, self.bound.data_field.attname)))
-        return list(dict.fromkeys(still[job_id] for job_id in still if job_id in missing))
+        """The rows that wait for a job that is missing or has finished."""
+        awaited = _awaited_jobs(stored)
+        jobs = all_rows(Job, self.db).filter(id__in=awaited).values_list("id", "status")
+        statuses = dict.fromkeys(awaited) | dict(jobs)
+        lost = {job_id for job_id in awaited if statuses[job_id] in (None, *Job.FINISHED)}
+        # Read those rows again: one that has taken a step meanwhile no longer waits for the job.
+        rows = all_rows(self.bound.model, self.db).filter(pk__in={awaited[i][0] for i in lost})
+        awaited = _awaited_jobs(dict(rows.values_list("pk", self.bound.data_field.attname)))
+        found = [
+            (key, RowProblem.FINISHED_JOB if statuses[job_id] else if_missing)
+            for job_id, (key, if_missing) in awaited.items()
+            if job_id in lost
+        ]
+        return list(dict.fromkeys(found))
 
     def _fix(
         self, found: Sequence[tuple[Any, RowProblem]], stored: dict[Any, Any]
     ) -> list[tuple[Any, RowProblem]]:
         """Returns what is still wrong."""
         left = [(key, problem) for key, problem in found if problem.value[1] != _FIX]
-        mend = partial(restore_timers, bound=self.bound)
+        repair = partial(restore_timers, bound=self.bound)
 
         def job_ids(key: Any) -> list[UUID]:
-            return list(map(UUID, _named_jobs({key: stored.get(key)})))
+            return list(_awaited_jobs({key: stored.get(key)}))
 
         by_class = defaultdict(list)
         for key in dict.fromkeys(key for key, problem in found if problem.value[1] == _FIX):
             by_class[stored[key].get("model", "")].append(key)
         for label, keys in by_class.items():
-            batch = Batch(self.db, self.bound, self.bound.subclass(label), mend, job_ids=job_ids)
+            batch = Batch(self.db, self.bound, self.bound.subclass(label), repair, job_ids=job_ids)
             for key, error in batch.run_in_chunks(keys):
                 if error:
                     log_error(f"Could not fix {self.bound.label} {key}", error)
@@ -208,16 +211,16 @@ def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
     for timer in () if snapshot.done else snapshot.configuration.timers:
         if (timer_state := snapshot.timers.get(timer.name)) is None:
             return False
-        # SQL moves a followed field without telling its timer.
+        # Raw SQL can change an `At` field without moving its timer.
         if isinstance(at := timer.delay, At) and at.due(fields[at.field]) != timer_state.due:
             return False
     return True
 
 
-def _named_jobs(stored: dict[Any, Any]) -> dict[str, tuple[Any, RowProblem]]:
-    """The row that waits for each job, and what ails it if the job is missing."""
+def _awaited_jobs(stored: dict[Any, Any]) -> dict[UUID, tuple[Any, RowProblem]]:
+    """For each job, the key of the row that waits for it, and the problem if it is missing."""
     return {
-        job_id: (
+        UUID(job_id): (
             key,
             RowProblem.TIMER_JOB if name in data.get("timers", ()) else RowProblem.CALL_JOB,
         )

@@ -24,7 +24,7 @@ class Pruning:
     dry_run: bool = False
 
     def entries(self) -> Iterator[int]:
-        """Only from the start of a history, even if interrupted or if a clock has jumped."""
+        """Removes a row's oldest entries only, so an interruption or a clock jump leaves no gap."""
         before = self.before
         if before and not settings.USE_TZ:
             before = timezone.make_naive(before, timezone.get_default_timezone())

@@ -18,7 +18,7 @@ from django_statekit.tables import Entry, Job
 
 from .state_rename import Rename
 
-_OF_A_STATE = (Job.Kind.TIMER, Job.Kind.INVOCATION, Job.Kind.COMPENSATION)
+_KINDS_NAMED_BY_STATE = (Job.Kind.TIMER, Job.Kind.INVOCATION, Job.Kind.COMPENSATION)
 
 
 def has_table(db: str, model: type[Model]) -> bool:
@@ -46,8 +46,8 @@ def _lock_jobs(db: str, ids: Sequence[Any]) -> tuple[list[Job], datetime]:
     return select_sql.select(db, Job, Job._meta.pk, ids, "wait")
 
 
-class Column:
-    """A `StateField` of a migration's model, on one database."""
+class MachineRenamer:
+    """Applies renames to one `StateField` of a migration's model, on one database."""
 
     def __init__(self, db: str, field: "Field[Any, Any]") -> None:
         self.db, self.field, self.model = db, field, field.model
@@ -59,7 +59,7 @@ class Column:
         self.has_jobs = has_table(db, Job)
 
     def _lock_rows(self, keys: Iterable[Any]) -> list[Model]:
-        """Always before their jobs, as senders do."""
+        """Rows are locked before their jobs, as in a send, so that the two cannot deadlock."""
         keys = list(dict.fromkeys(map(self.pk.to_python, keys)))
         if not self.has_rows:
             return []
@@ -81,18 +81,18 @@ class Column:
             if self.has_jobs:
                 self._move_jobs(writes, {str(self.pk.to_python(key)) for key in keys}, rename)
 
-        def is_affected(value: str | None, memory: Any) -> bool:
+        def is_affected(value: str | None, history: Any) -> bool:
             if value and rename.value(value) != value:
                 return True
-            return bool(memory) and rename.memory(memory) != memory
+            return bool(history) and rename.history(history) != history
 
         for page in self._scan("history"):
             _in_chunks(self.db, [key for key, *stored in page if is_affected(*stored)], move)
         if self.has_jobs:
-            # An abandoned call or a compensation outlives its visit, and even its row.
-            jobs = all_rows(Job, self.db).filter(machine=self.label, kind__in=_OF_A_STATE)
+            # An abandoned call or a compensation can outlast its state, and even its row.
+            jobs = all_rows(Job, self.db).filter(machine=self.label, kind__in=_KINDS_NAMED_BY_STATE)
             for page in pages(jobs, ["id"], "object_id", "name"):
-                left = [key for _, key, name in page if rename.work(name) != name]
+                left = [key for _, key, name in page if rename.job_name(name) != name]
                 _in_chunks(self.db, left, move)
 
     def _move_jobs(self, writes: PendingWrites, object_ids: set[str], rename: Rename) -> None:
@@ -105,7 +105,7 @@ class Column:
         for chunk in chunks(ids):
             jobs, now = _lock_jobs(self.db, chunk)
             for job in jobs:
-                name = rename.work(job.name) if job.kind in _OF_A_STATE else job.name
+                name = rename.job_name(job.name) if job.kind in _KINDS_NAMED_BY_STATE else job.name
                 _change_job(writes, job, now, **({} if name == job.name else {"name": name}))
 
     def rename_machine(self, old: str, new: str) -> None:

@@ -1,4 +1,4 @@
-"""Renaming a state in everything that a row stores, with no chart to hand."""
+"""Renaming a state in everything that a row stores, without using the chart."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ def _is_within(path: str, state: str) -> bool:
     return f"{path}.".startswith(f"{state}.")
 
 
-def lineage(path: str) -> list[str]:
+def path_prefixes(path: str) -> list[str]:
     """The paths from a top-level state down to this one."""
     parts = path.split(".")
     return [".".join(parts[: end + 1]) for end in range(len(parts))]
@@ -40,25 +40,25 @@ class Rename:
         renamed = list(map(self.path, leaves))
         return value if renamed == leaves else "|".join(sorted(set(renamed)))
 
-    def work(self, name: str) -> str:
+    def job_name(self, name: str) -> str:
         path, _, label = name.partition("|")
         return work_name(self.path(path), label)
 
-    def memory(self, memory: dict[str, list[str]]) -> dict[str, list[str]]:
+    def history(self, remembered: dict[str, list[str]]) -> dict[str, list[str]]:
         def kept(history: str, paths: Iterable[str]) -> list[str]:
             # A state that has moved out of a history state's parent is forgotten.
             parent = history.rpartition(".")[0]
             renamed = dict.fromkeys(map(self.path, paths))
             return [path for path in renamed if not parent or path.startswith(f"{parent}.")]
 
-        return {key: kept(key, paths) for key, paths in _rekeyed(memory, self.path).items()}
+        return {key: kept(key, paths) for key, paths in _rekeyed(remembered, self.path).items()}
 
     def data(self, data: dict[str, Any]) -> dict[str, Any]:
         renamed = data.copy()
         for part in data.keys() & {"timers", "invocations", "jobs"}:
-            renamed[part] = _rekeyed(data[part], self.work)
+            renamed[part] = _rekeyed(data[part], self.job_name)
         if "history" in data:
-            renamed["history"] = self.memory(data["history"])
+            renamed["history"] = self.history(data["history"])
         if "value" in data and (value := self.value(data["value"])) != data["value"]:
             renamed.update(value=value, entered=self._entered(data.get("entered", {}), value))
         return renamed
@@ -66,12 +66,12 @@ class Rename:
     def _entered(self, entered: dict[str, float], value: str) -> dict[str, float]:
         times = _rekeyed(entered, lambda key: entered_key(self.path(key[1:])))
         if (since := times.get(entered_key(self.new))) is not None:
-            times = dict.fromkeys(map(entered_key, lineage(self.new)), since) | times
-        active = {"", *(path for leaf in value.split("|") for path in lineage(leaf))}
+            times = dict.fromkeys(map(entered_key, path_prefixes(self.new)), since) | times
+        active = {"", *(path for leaf in value.split("|") for path in path_prefixes(leaf))}
         return {key: at for key, at in times.items() if key[1:] in active}
 
 
 def _rekeyed(mapping: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
-    """Where two keys become one, that which already had the name wins."""
+    """If two keys become one, the key that already had the new name wins."""
     moved = {rename(key): value for key, value in mapping.items()}
     return moved | {key: value for key, value in mapping.items() if rename(key) == key}

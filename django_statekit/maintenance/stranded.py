@@ -1,4 +1,4 @@
-"""Counting the rows and jobs that today's charts and models have no place for."""
+"""Counting the rows and jobs whose state or machine no longer exists."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,17 +12,17 @@ from django_statekit.db.querysets import all_rows
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, machines_of
 from django_statekit.tables import Job
 
-from .state_rename import Rename, lineage
+from .state_rename import Rename, path_prefixes
 
 _MOST_STATES = 20
 
 
-class Problem(NamedTuple):
+class Diagnosis(NamedTuple):
     message: str
     hint: str
 
 
-def counted(bound: BoundMachine, count: int, singular: str, plural: str) -> str:
+def count_phrase(bound: BoundMachine, count: int, singular: str, plural: str) -> str:
     """Such as "412 orders are"."""
     names = bound.model._meta
     if count == 1:
@@ -41,7 +41,7 @@ def _rows_by_value(db: str, bound: BoundMachine) -> Iterator[tuple[str, int]]:
 
 def stranded_rows(
     db: str, bound: BoundMachine, renames: Sequence[Rename] = ()
-) -> Iterator[Problem]:
+) -> Iterator[Diagnosis]:
     """Those that are stranded now, or still would be after `renames`."""
     machine, nodes = bound.machine, bound.machine.chart.nodes
     gone: Counter[str] = Counter()
@@ -49,20 +49,22 @@ def stranded_rows(
         for rename in renames:
             value = rename.value(value)
         if machine.configurations.parse(value) is None:
-            unknown = ([p for p in lineage(leaf) if p not in nodes] for leaf in value.split("|"))
+            unknown = (
+                [p for p in path_prefixes(leaf) if p not in nodes] for leaf in value.split("|")
+            )
             for state in {paths[0] for paths in unknown if paths} or {value}:
                 gone[state] += count
     field = f", field={bound.name!r}" if len(machines_of(bound.model)) > 1 else ""
     for state, count in gone.most_common(_MOST_STATES):
-        rows = counted(bound, count, "is", "are")
+        rows = count_phrase(bound, count, "is", "are")
         if "|" in state:
-            yield Problem(
+            yield Diagnosis(
                 f"{rows} in the states {state!r}, which cannot be active together.",
                 f"Move each with {bound.name}_machine.force().",
             )
             continue
         meta = bound.model._meta
-        yield Problem(
+        yield Diagnosis(
             f"{rows} in state {state!r}, which no longer exists.",
             f"Run `manage.py makemigrations {meta.app_label} --empty`, and add django_statekit."
             f"operations.RenameState({meta.model_name!r}, {state!r}, '<new state>'{field}), with "
@@ -70,11 +72,11 @@ def stranded_rows(
         )
 
 
-def stranded_jobs(db: str) -> Iterator[Problem]:
+def stranded_jobs(db: str) -> Iterator[Diagnosis]:
     jobs = all_rows(Job, db).exclude(status__in=Job.FINISHED).order_by("machine")
     for label, count in jobs.values_list("machine").annotate(Count("pk")):
         if machine_by_label(label) is None:
-            yield Problem(
+            yield Diagnosis(
                 f"{label!r}, which no longer exists, has unfinished jobs: {count:,}.",
                 f"If it was renamed, add django_statekit.operations.RenameMachine({label!r}, "
                 "'<app.Model.field>') to a migration. If it was removed, discard the jobs.",

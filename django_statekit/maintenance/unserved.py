@@ -11,7 +11,7 @@ from django_statekit.jobs.databases import candidate_databases
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.tables import Heartbeat, Job
 
-from .stranded import Problem
+from .stranded import Diagnosis
 
 _ONE_SCHEMA = (
     "Workers read only the connection's default schema. Keep the model and django_statekit there "
@@ -25,16 +25,16 @@ _OTHER_SCHEMAS_SQL = """
 """
 
 
-def unserved_machine(bound: BoundMachine) -> Iterator[Problem]:
+def unserved_machine(bound: BoundMachine) -> Iterator[Diagnosis]:
     """Going by settings and routers alone, with no query."""
     model, start = bound.model, f"No worker would run the jobs of {bound.label}"
     if in_tenants := [each._meta.app_label for each in (model, Job) if _is_per_tenant(each)]:
-        yield Problem(f'{start}: "{in_tenants[0]}" has tables in tenants\' schemas.', _ONE_SCHEMA)
+        yield Diagnosis(f'{start}: "{in_tenants[0]}" has tables in tenants\' schemas.', _ONE_SCHEMA)
         return
     configured = [db for db in connections if connections[db].vendor != "unknown"]
     allowed = [db for db in configured if router.allow_migrate_model(db, model)]
     if configured and not allowed:
-        yield Problem(
+        yield Diagnosis(
             f"{start}: the routers allow {model.__name__} on no database.",
             "Make allow_migrate() true for the database that holds its table. If Django must not "
             "migrate that table, set Meta.managed = False.",
@@ -46,7 +46,7 @@ def unserved_machine(bound: BoundMachine) -> Iterator[Problem]:
     if homes and set(homes).isdisjoint(candidate_databases()):
         is_listed = options().DATABASES is not None
         cause = 'is not in STATEKIT["DATABASES"]' if is_listed else "is a test mirror of another"
-        yield Problem(
+        yield Diagnosis(
             f'{start}: its database "{homes[0]}" {cause}.',
             'List every database that holds rows with a machine in STATEKIT["DATABASES"].',
         )
@@ -62,7 +62,7 @@ def _is_per_tenant(model: type[Model]) -> bool:
     return config.name in names or f"{config.__module__}.{type(config).__name__}" in names
 
 
-def unserved_schemas(db: str) -> Iterator[Problem]:
+def unserved_schemas(db: str) -> Iterator[Diagnosis]:
     """The first other PostgreSQL schema that holds jobs and has never had a worker of its own."""
     connection, jobs, beats = connections[db], Job._meta.db_table, Heartbeat._meta.db_table
     if connection.vendor != "postgresql":
@@ -76,5 +76,5 @@ def unserved_schemas(db: str) -> Iterator[Problem]:
             )
             if cursor.fetchone()[0]:
                 message = f"The schema {schema} has jobs, and no worker has ever looked there."
-                yield Problem(message, _ONE_SCHEMA)
+                yield Diagnosis(message, _ONE_SCHEMA)
                 return

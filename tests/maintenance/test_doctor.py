@@ -7,12 +7,12 @@ from django.core.management import CommandError
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from django_statekit import At, Final, Invoke, Machine, State
+from django_statekit import At, Final, Invoke, Machine, State, To
 from django_statekit.db import clock as database_clock
 from django_statekit.jobs import heartbeat, worker
 from django_statekit.maintenance import doctor
 from django_statekit.management.subcommands import console
-from django_statekit.models import Job
+from django_statekit.models import Job, discard_job
 from tests.app.models import Order, Thing
 
 HOUR = timedelta(hours=1)
@@ -195,7 +195,26 @@ def test_a_lost_invocation_is_never_started_again(mount, complaint):
     assert not Job.objects.exists()
 
 
-def test_a_row_that_moves_during_the_walk_is_not_blamed(statekit, monkeypatch):
+@pytest.mark.parametrize("status", Job.FINISHED)
+def test_a_row_that_waits_for_a_finished_job(mount, complaint, status):
+    thing = mount(chart(invoke=Invoke(print, on_done="b"))).objects.create()
+    Job.objects.update(status=status, lane="", due_at=None)
+    said = complaint("--fix")
+    assert f"invocation whose job has finished (app.thing.state {thing.pk})" in said
+    assert Job.objects.get().status == status
+
+
+def test_work_that_ends_without_leaving_its_state_is_no_problem(mount, clock, statekit):
+    model = mount(chart(invoke=Invoke(lambda call: 1), after={HOUR: To()}))
+    for job in model.objects.create().state_machine.jobs():
+        discard_job(job)
+    model.objects.create()
+    clock.advance(HOUR)
+    assert Job.objects.filter(status__in=Job.FINISHED).exists()
+    assert statekit("doctor") == "No problems found.\n"
+
+
+def test_a_row_that_moves_during_the_scan_is_not_blamed(statekit, monkeypatch):
     (order,) = waiting_orders(1)
     look = doctor.RowScan._without_jobs
 

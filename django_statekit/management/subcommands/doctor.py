@@ -15,7 +15,7 @@ from django_statekit.maintenance.doctor import (
     sweep_problems,
 )
 from django_statekit.maintenance.renaming import has_table
-from django_statekit.maintenance.stranded import Problem, stranded_jobs, stranded_rows
+from django_statekit.maintenance.stranded import Diagnosis, stranded_jobs, stranded_rows
 from django_statekit.maintenance.unserved import unserved_machine, unserved_schemas
 from django_statekit.rows.bound_machine import all_machines
 
@@ -43,7 +43,7 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
     grace = overdue if isinstance(overdue, timedelta) else timedelta(seconds=overdue)
     found = 0
 
-    def report(where: str, problems: Iterable[Problem]) -> None:
+    def report(where: str, problems: Iterable[Diagnosis]) -> None:
         nonlocal found
         for problem in problems:
             found += 1
@@ -52,7 +52,7 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
     def progress(scan: RowScan) -> None:
         console.progress(f'{scan.bound.label} on "{scan.db}": {scan.seen:,} rows so far')
 
-    def examine(db: str) -> None:
+    def check_database(db: str) -> None:
         report(db, unserved_schemas(db))
         report(db, sweep_problems(db, grace))
         # Before the fix, which may bring back timers that are long overdue.
@@ -70,7 +70,7 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
 
     for bound in all_machines():
         report("settings", unserved_machine(bound))
-    on_databases(options["database"], examine)
+    on_databases(options["database"], check_database)
     report("beat", schedule_problems())
     if found:
         raise CommandError(f"Problems found: {found}.")

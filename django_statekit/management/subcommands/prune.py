@@ -52,7 +52,7 @@ def handle(console: Console, older_than: timedelta | float | None, **options: An
         if entries:
             console.say("Pruning an entry forgets its idempotency key: a repeat counts as new.")
 
-    arguments.on_databases(options["database"] or _home(options["model"], object_id), prune)
+    arguments.on_databases(options["database"] or _row_database(options["model"], object_id), prune)
 
 
 def _scope(
@@ -68,6 +68,6 @@ def _scope(
     return {bound.label for bound in machines}, object_id
 
 
-def _home(label: str, object_id: str | None) -> str | None:
-    """On another database, the same key is another row's."""
+def _row_database(label: str, object_id: str | None) -> str | None:
+    """`--row` uses one database, since the same key on another is a different row."""
     return None if object_id is None else router.db_for_write(arguments.find_model(label))
