@@ -1,5 +1,6 @@
 """Explaining to a caller why the model or the database would not store a row."""
 
+import re
 from collections.abc import Iterator
 
 from django.apps import apps
@@ -26,7 +27,8 @@ def explain(error: Exception) -> str:
 def messages_by_field(error: Exception) -> dict[str, list[str]]:
     """Never the database's own text, which can quote the whole row."""
     if isinstance(error, ValidationError):
-        return ValidationError(error.update_error_dict({})).message_dict
+        by_field = error.update_error_dict({})
+        return {name: list(map(_without_value, found)) for name, found in by_field.items()}
     if isinstance(error, IntegrityError):
         return {NON_FIELD_ERRORS: [_violation(str(error).partition("\n")[0])]}
     return {NON_FIELD_ERRORS: ["A value does not fit where it is stored."]}
@@ -36,6 +38,14 @@ def was_applied(handle: Handle, event: str, version_before: int) -> bool:
     """Whether `send` committed its step, so that its error came from an `on_commit` callback."""
     steps = handle.history().filter(version__gt=version_before, version__lte=handle.version)
     return steps.filter(event=event).exists()
+
+
+def _without_value(error: ValidationError) -> str:
+    """Django's "invalid" messages quote the value, which may be of a field that is not shown."""
+    message = error.message
+    if (error.code or "").startswith("invalid"):
+        message = re.sub(r"%\(value\)[rs]", "…", str(message))
+    return str(message % error.params if error.params else message)
 
 
 def _violation(text: str) -> str:

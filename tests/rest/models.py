@@ -135,5 +135,7 @@ class Post(StateMachineMixin, models.Model):
 
     def save(self, *args, **kwargs):
         super().save(*args, **kwargs)
+        if (self.slug, self.state) == ("number", "live"):
+            models.IntegerField().clean(self.notes, self)
         if self.slug == "reserved" or (self.slug, self.state) == ("forbidden", "live"):
             raise ValidationError({"slug": "This slug is not allowed."})

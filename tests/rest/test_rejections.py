@@ -13,6 +13,7 @@ from tests.rest.urls import PostSerializer
 HAS_PARTIAL_INDEXES = connection.features.supports_partial_indexes
 CASES = [
     ("forbidden", "draft", "publish", "slug: This slug is not allowed."),
+    ("number", "draft", "publish", "“…” value must be an integer."),
     ("empty", "draft", "publish", "An empty post cannot be live."),
     *[("taken", "live", "withdraw", "Constraint “one_draft” is violated.")] * HAS_PARTIAL_INDEXES,
 ]
