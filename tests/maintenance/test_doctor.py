@@ -11,7 +11,7 @@ from django_statekit import At, Final, Invoke, Machine, State, To
 from django_statekit.db import clock as database_clock
 from django_statekit.jobs import heartbeat, worker
 from django_statekit.maintenance import doctor
-from django_statekit.management.subcommands import console
+from django_statekit.management import subcommands
 from django_statekit.models import Job, discard_job
 from tests.app.models import Order, Thing
 
@@ -109,7 +109,7 @@ def test_a_sweep_that_is_disabled_in_the_database_scheduler(project):
 def test_long_commands_show_progress_on_stderr(clock, statekit, monkeypatch, args, line):
     waiting_orders(4)
     clock.advance(timedelta(seconds=1))
-    monkeypatch.setattr(console, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(subcommands, "_PROGRESS_SECONDS", 0)
     assert "so far" not in statekit(*args, stderr=(errors := StringIO()))
     assert errors.getvalue().splitlines() == [line.format(3), line.format(4)]
     waiting_orders(1)

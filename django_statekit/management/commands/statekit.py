@@ -3,9 +3,8 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
-from ..subcommands import diagram, doctor, prune, run, send
+from ..subcommands import Console, diagram, doctor, prune, run, send
 from ..subcommands.arguments import require_text
-from ..subcommands.console import Console
 
 SUBCOMMANDS = {"run": run, "doctor": doctor, "prune": prune, "send": send, "diagram": diagram}
 

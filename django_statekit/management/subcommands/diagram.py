@@ -8,8 +8,8 @@ from django.core.management.base import CommandError
 from django_statekit.charts.errors import ChartError
 from django_statekit.machine import Machine
 
+from . import Console
 from .arguments import add_database, add_field, find_machine, find_model, find_row
-from .console import Console
 
 _FORMATS: dict[str, Any] = {
     "mermaid": Machine.to_mermaid,

@@ -19,8 +19,8 @@ from django_statekit.maintenance.stranded import Diagnosis, stranded_jobs, stran
 from django_statekit.maintenance.unserved import unserved_machine, unserved_schemas
 from django_statekit.rows.bound_machine import all_machines
 
+from . import Console
 from .arguments import add_database, duration, on_databases
-from .console import Console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

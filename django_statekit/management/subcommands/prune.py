@@ -12,8 +12,7 @@ from django_statekit.db import clock
 from django_statekit.maintenance.pruning import Pruning
 from django_statekit.rows.bound_machine import machines_of
 
-from . import arguments
-from .console import Console
+from . import Console, arguments
 
 
 def add_arguments(parser: ArgumentParser) -> None:

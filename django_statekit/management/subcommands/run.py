@@ -13,8 +13,8 @@ from django_statekit.jobs.databases import candidate_databases
 from django_statekit.jobs.polling import watch as watch_databases
 from django_statekit.jobs.worker import run_due
 
+from . import Console
 from .arguments import add_database, on_databases
-from .console import Console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

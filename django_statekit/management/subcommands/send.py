@@ -14,8 +14,8 @@ from django_statekit.db.querysets import write_database
 from django_statekit.models import Handle
 from django_statekit.rejections import REJECTIONS, explain, was_applied
 
+from . import Console
 from .arguments import add_database, add_field, find_machine, find_model, find_row
-from .console import Console
 
 
 def add_arguments(parser: ArgumentParser) -> None:
