@@ -36,6 +36,8 @@ class HistoryEntry(TypedDict):
     actor: Sender | None
     reason: str
     created_at: str
+    attempts: NotRequired[int]
+    outcome: NotRequired[str]
     payload: NotRequired[Any]
 
 
@@ -90,6 +92,10 @@ def show_entry(machine: Machine, entry: Entry, payloads: bool | Collection[str])
         "reason": entry.reason,
         "created_at": as_json(entry.created_at),
     }
+    if entry.attempts is not None:
+        shown["attempts"] = entry.attempts
+    if entry.outcome:
+        shown["outcome"] = entry.outcome
     if is_listed(
         entry.event, access.public_events(machine) if payloads is True else payloads or ()
     ):

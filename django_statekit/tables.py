@@ -1,5 +1,7 @@
 """The library's tables. They live on the database of the rows that they describe."""
 
+from datetime import datetime
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Self
 
 from django.db import models
@@ -7,6 +9,9 @@ from django.db.models.base import ModelState
 from django.utils.translation import gettext_lazy as _
 
 from .columns import UTCField, ValueField, new_id
+from .lifecycle.phases import JobState
+
+_state_columns = attrgetter(*JobState._fields)
 
 
 class Actor(NamedTuple):
@@ -62,6 +67,8 @@ class Entry(OfRow):
     key_hash = models.CharField(max_length=64, null=True, blank=True)
     request_hash = models.CharField(max_length=64, blank=True)
     stayed = models.FloatField(null=True, blank=True)  # seconds in `source`, if this step left it
+    # For a call's result, error or compensation. A positive type would add a table-scanning CHECK.
+    attempts = models.IntegerField(_("attempts"), null=True, blank=True)
     created_at = models.DateTimeField(_("time"))
 
     replayed = False
@@ -86,9 +93,18 @@ class Entry(OfRow):
     def actor(self) -> Actor | None:
         return Actor(self.actor_kind, self.actor_key, self.actor_label) if self.actor_kind else None
 
+    @property
+    def outcome(self) -> str | None:
+        """For a compensation, "succeeded" or "failed"."""
+        is_compensation = self.event.startswith("statekit.compensate.")
+        return self.payload["outcome"] if is_compensation and self.payload else None
+
 
 class Job(OfRow):
-    """Work that a step left to do. It is runnable from `due_at`, and never while that is NULL."""
+    """Something that a step left to do. It can run from `due_at`, and never while that is NULL.
+
+    `lifecycle.phases` says what the statuses, lanes and effects mean, and how they change.
+    """
 
     class Kind(models.TextChoices):
         TIMER = "timer", _("timer")
@@ -99,27 +115,23 @@ class Job(OfRow):
 
     class Status(models.TextChoices):
         PENDING = "pending", _("pending")
-        RUNNING = "running", _("running")  # `due_at` is the end of its lease
+        RUNNING = "running", _("running")
         WAITING = "waiting", _("waiting its turn")
-        PARKED = "parked", _("parked")  # the chart has no place for it; looked at again later
-        FAILED = "failed", _("failed")  # until an operator retries or discards it
+        PARKED = "parked", _("parked")
+        FAILED = "failed", _("failed")
         APPLIED = "applied", _("applied")
         ABANDONED = "abandoned", _("abandoned")
 
     class Lane(models.TextChoices):
-        """Slow calls never share a batch with timers."""
-
-        STEPS = "steps"  # runs under the row's lock
-        CALLS = "calls"  # runs outside any transaction
+        STEPS = "steps"
+        CALLS = "calls"
 
     class Effect(models.TextChoices):
-        """What is known to have happened outside the database."""
-
         NONE = ""
-        UNKNOWN = "unknown"  # an attempt was cut off
-        LATE = "late"  # an attempt succeeded after losing its lease
-        DONE = "done"  # an attempt succeeded in time
-        REFUSED = "refused"  # a message reached its row, which refused it
+        UNKNOWN = "unknown"
+        LATE = "late"
+        DONE = "done"
+        REFUSED = "refused"
 
     FINISHED = (Status.APPLIED, Status.ABANDONED)
 
@@ -135,10 +147,10 @@ class Job(OfRow):
     step_failures = models.PositiveIntegerField(default=0)
     token = models.CharField(max_length=16, blank=True)  # names the attempt that holds the lease
     effect = models.CharField(max_length=8, choices=Effect, blank=True)
-    abandoned = models.BooleanField(default=False)  # its state has been left
+    abandoned = models.BooleanField(default=False)
     unique_key = models.CharField(max_length=64, null=True, blank=True)
-    data = models.JSONField(default=dict, blank=True)  # what to call it with, in stored form
-    result = models.JSONField(default=dict, blank=True)  # {"value": ...} and {"error": ...}
+    data = models.JSONField(default=dict, blank=True)
+    result = models.JSONField(default=dict, blank=True)
     last_error = models.TextField(_("last error"), blank=True)
     created_at = UTCField(_("created"))
     started_at = UTCField(null=True, blank=True)
@@ -156,6 +168,13 @@ class Job(OfRow):
 
     def __str__(self) -> str:
         return f'{self.kind} "{self.name}" of {self.machine} {self.object_id}'
+
+    @property
+    def state(self) -> JobState:
+        return JobState(*_state_columns(self))
+
+    def is_due(self, lane: str, now: datetime) -> bool:
+        return self.lane == lane and self.due_at is not None and self.due_at <= now
 
 
 class Circuit(models.Model):

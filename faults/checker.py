@@ -15,6 +15,8 @@ MOVES = {
     ("charging", "cancel"): ("cancelled", 1),
     ("charging", "result"): ("paid", 2),
     ("charging", "error"): ("declined", 1),
+    ("cancelled", "compensate"): ("cancelled", 0),
+    ("declined", "compensate"): ("declined", 0),
     ("paid", "after"): ("packed", 0),
     ("packed", "ship"): ("shipped", 0),
     ("", "create", "depot"): ("open", 0),
@@ -118,6 +120,19 @@ def money(evidence):
             )
 
 
+def calls(evidence):
+    refunds = Counter(line["order"] for line in evidence.lines("refund"))
+    charges = {(line["order"], line["attempt"]) for line in evidence.lines("charge")}
+    for order, history in evidence.histories.items():
+        # A refund is repeated if its worker dies, so it may have fewer entries, but never none.
+        recorded = sum(_kind(entry) == "compensate" for entry in history)
+        if not min(refunds[order], 1) <= recorded <= refunds[order]:
+            yield f"order {order} has {recorded} entries for {refunds[order]} refunds"
+        for entry in history:
+            if _kind(entry) == "result" and (order, entry["attempts"]) not in charges:
+                yield f"order {order} was not charged by attempt {entry['attempts']}"
+
+
 def outputs(evidence):
     heard = defaultdict(dict)  # Delivery is at least once, so first arrivals count.
     for line in evidence.lines("output"):
@@ -149,7 +164,7 @@ def jobs(evidence):
 
 def check(evidence):
     """The violations of each rule, by its name."""
-    rules = (sends, histories, timers, money, outputs, messages, jobs)
+    rules = (sends, histories, timers, money, calls, outputs, messages, jobs)
     return {rule.__name__: list(rule(evidence)) for rule in rules}
 
 

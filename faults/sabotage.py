@@ -19,21 +19,15 @@ def remove_sweep():
 
 
 def remove_token():
-    from django_statekit.jobs import run_calls
+    from django_statekit.lifecycle import rules
 
-    class AnyToken(str):
-        def __eq__(self, other):
-            return True
+    end_attempt = rules.end_attempt
 
-        __hash__ = str.__hash__
+    def end_as_if_in_time(job, now, claimed, outcome):
+        running = job._replace(status=claimed.status, lane=claimed.lane, token=claimed.token)
+        return end_attempt(running, now, claimed, outcome)
 
-    record_end = run_calls.record_end
-
-    def record_unfenced(writes, job, now, claim, outcome):
-        claim.job.token = AnyToken()
-        return record_end(writes, job, now, claim, outcome)
-
-    run_calls.record_end = record_unfenced
+    rules.end_attempt = end_as_if_in_time
 
 
 REMOVE = {"lock": remove_lock, "sweep": remove_sweep, "token": remove_token}

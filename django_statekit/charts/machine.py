@@ -130,7 +130,7 @@ class BaseMachine:
         queue: str | None = None,
         name: str | None = None,
     ) -> Callable[[ListenerT], ListenerT]:
-        """Register a function of one `Call` to hear what actions `emit`."""
+        """Register a function of one `Call` to hear an output, or those under a wildcard."""
 
         def register(fn: ListenerT) -> ListenerT:
             known = self.listeners.setdefault(plain(output), {})
@@ -140,10 +140,20 @@ class BaseMachine:
                     f'Machine "{self.name}" has two listeners named "{stable}" for "{output}", and '
                     "pending outputs are found by name. Give one on_output(..., name=...)."
                 )
-            known[stable] = Listener(stable, fn, retry, as_timedelta(timeout), queue)
+            known[stable] = Listener(plain(output), stable, fn, retry, as_timedelta(timeout), queue)
             return fn
 
         return register
+
+    def listeners_for(self, output: str) -> list[Listener]:
+        """A listener that matches in several ways hears the output once, by its closest match."""
+        wildcards = [key for key in self.listeners if is_wildcard(key)]
+        matching = [key for key in wildcards if wildcard_matches(key, output)]
+        found: dict[tuple[str, int], Listener] = {}
+        for key in (output, *sorted(matching, key=len, reverse=True)):
+            for listener in self.listeners.get(key, {}).values():
+                found.setdefault((listener.name, id(listener.fn)), listener)
+        return list(found.values())
 
     def start(self, *, instance: Any = None, now: datetime | None = None) -> Result:
         initial = self.configurations.initial

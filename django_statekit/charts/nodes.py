@@ -137,6 +137,7 @@ class Invocation:
 
 @dataclass(eq=False, slots=True)
 class Listener:
+    output: str  # a name or a wildcard
     name: str
     fn: Callable[[Call], Any]
     retry: Retry

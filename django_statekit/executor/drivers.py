@@ -1,4 +1,4 @@
-"""When and where an executor's due work runs: on threads, or inside a virtual clock's `advance`."""
+"""When and where an executor's due jobs run: on threads, or inside a virtual clock's `advance`."""
 
 import threading
 from collections.abc import Callable
@@ -26,11 +26,11 @@ class Inline:
             self._attached = True
             self._clock.attach(self._source)
 
-    def start(self, work: Callable[[], None]) -> None:
-        work()
+    def start(self, function: Callable[[], None]) -> None:
+        function()
 
     def close(self) -> None:
-        if this_thread.turn.busy:
+        if this_thread.state.busy:
             return  # what is left runs when the clock next moves
         self._source.run_due()
         if self._source.next_due() is None:
@@ -59,10 +59,10 @@ class Threads:
                 self.start(self._wait)
                 self._waiting = True
 
-    def start(self, work: Callable[[], None]) -> None:
+    def start(self, function: Callable[[], None]) -> None:
         def run() -> None:
             with suppress(NeverSettles):  # it is in the log and in the executor's `failures`
-                work()
+                function()
 
         thread = threading.Thread(target=run, name="statekit-executor", daemon=True)
         with self._lock:
@@ -75,7 +75,7 @@ class Threads:
     def close(self) -> None:
         """Wait for every thread, unless one of them might be waiting for the caller."""
         self._changed.set()
-        if this_thread.turn.busy or threading.current_thread() in self._alive():
+        if this_thread.state.busy or threading.current_thread() in self._alive():
             return
         while alive := self._alive():
             for thread in alive:

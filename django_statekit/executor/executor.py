@@ -12,22 +12,26 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from django_statekit.charts import adopt_and_force, limits
-from django_statekit.charts.attempts import failure_payload
 from django_statekit.charts.definition import SYSTEM, At
 from django_statekit.charts.errors import ChartError, EventRefused, NeverSettles
 from django_statekit.charts.names import plain
-from django_statekit.charts.snapshot import Result, Snapshot, TimerState
+from django_statekit.charts.snapshot import Result, Snapshot
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.phases import JobState
+from django_statekit.lifecycle.steps import offer_outcome, without_job
 from django_statekit.machine import Machine
-from django_statekit.middleware import Call, Failed, Outcome, Succeeded
+from django_statekit.middleware import Outcome
 
 from .drivers import Inline, Threads
-from .event_queue import QueuedEvent, Turn, this_thread
-from .jobs import MemoryJob, MemoryJobs
+from .event_queue import Inbox, ThreadState, this_thread
+from .jobs import Claim, MemoryJob, MemoryJobs
+from .timers import Timers
 from .virtual_clock import VirtualClock
 
 logger = logging.getLogger("django_statekit.executor")
 
 T = TypeVar("T")
+_EndedJob = tuple[MemoryJob, JobState]  # an invocation whose outcome is taken, and its new state
 
 _FAILURES_KEPT = 1000
 
@@ -56,32 +60,31 @@ class Executor:
     ) -> None:
         self.machine = machine
         self.instance = instance
-        self._untyped = {name for name, event in machine.events.items() if event.payload is None}
         self._clock = clock
         self._on_update = on_update
         self._on_output = on_output
         self._lock = threading.RLock()
         self._stopped = False
-        self._inbox: deque[QueuedEvent] = deque()
+        self._inbox = Inbox(self._receive)
         self._failures: deque[Failure] = deque(maxlen=_FAILURES_KEPT)
-        self._parked: dict[str, TimerState] = {}  # timers whose step raised
+        self._timers = Timers(machine.chart.timers)
         self._next_timer: tuple[datetime, str] | None = None
         self._driver = Inline(self, clock) if clock else Threads(self)
         self._now = self._driver.now
         self._jobs = MemoryJobs(
             machine, instance, clock, self._now, self._apply_outcome, self._report
         )
-        turn = this_thread.turn
-        if not turn.busy:
+        thread = this_thread.state
+        if not thread.busy:
             self._locked(partial(self._begin, snapshot))
             return
-        # Made inside another executor's step, whose letters must stay unposted.
-        outer, turn.queued = turn.queued, []
+        # Made inside another executor's step, whose queued events must not be sent yet.
+        outer, thread.outbox = thread.outbox, []
         try:
             with self._lock:
                 self._begin(snapshot)
         finally:
-            turn.queued = outer
+            thread.outbox = outer
 
     def __repr__(self) -> str:
         return f'<Executor of "{self.machine.name}">'
@@ -106,32 +109,40 @@ class Executor:
 
         From inside an action or listener, the event is queued and the result is None.
         """
-        turn = this_thread.turn
-        if turn.busy:
-            turn.queued.append(QueuedEvent(self, event, deepcopy(payload), actor, turn.depth + 1))
+        thread = this_thread.state
+        if thread.busy:
+            thread.queue(self._inbox, event, deepcopy(payload), actor)
             return None
-        turn.busy = True
+        thread.busy = True
         try:
             with self._lock:
                 if self._inbox or self._next_timer:
                     self._catch_up()
-                self._take(event, payload, actor, turn)
+                self._take(event, payload, actor, thread)
                 if self._inbox:
                     self._read_inbox()
                 return self.snapshot
         finally:
-            turn.busy = False
-            if turn.later or turn.queued or turn.delivered or turn.runaway:
-                turn.finish()
+            thread.busy = False
+            if thread.later or thread.outbox or thread.delivered or thread.runaway:
+                thread.finish()
+
+    def retry_failed(self) -> None:
+        """Give each job that has failed a fresh set of attempts, as `retry_job` does on a row."""
+        this_thread.state.run_when_free(self._retry_failed)
+
+    def discard_failed(self) -> None:
+        """Drop each job that has failed, as `discard_job` does on a row."""
+        this_thread.state.run_when_free(self._discard_failed)
 
     def stop(self) -> None:
         """Take no more events, deliver the outputs already emitted, and wait for running calls."""
-        this_thread.turn.run(self._close)
+        this_thread.state.run_when_free(self._close)
         self._driver.close()
 
     def next_due(self) -> datetime | None:
-        """For the clock: when `run_due` next has work."""
-        if this_thread.turn.busy:
+        """For the clock: when `run_due` next has something to do."""
+        if this_thread.state.busy:
             raise RuntimeError("A clock cannot advance inside an action or listener. Do it after.")
         with self._lock:
             timer = self._next_timer and self._next_timer[0]
@@ -141,25 +152,17 @@ class Executor:
         """For the clock: fire the due timers, then start the due calls."""
         self._locked(self._catch_up)
         mark = self._locked(self._jobs.mark)
-        while claimed := self._locked(partial(self._jobs.claim, mark)):
-            self._driver.start(partial(self._run, *claimed))
+        while claim := self._locked(partial(self._claim, mark)):
+            self._driver.start(partial(self._run, claim))
 
-    @staticmethod
-    def _post(turn: Turn) -> None:
-        """Done under the sender's lock, so that its letters arrive in the order of its steps."""
-        for queued_event in turn.queued:
-            queued_event.to._inbox.append(queued_event)
-            turn.later[queued_event.to._receive] = None
-        turn.queued.clear()
-
-    def _locked(self, work: Callable[[], T]) -> T:
-        turn = this_thread.turn
-        turn.busy = True
+    def _locked(self, function: Callable[[], T]) -> T:
+        thread = this_thread.state
+        thread.busy = True
         try:
             with self._lock:
-                return work()
+                return function()
         finally:
-            turn.finish()
+            thread.finish()
 
     def _begin(self, given: Snapshot | None) -> None:
         machine = self.machine
@@ -173,7 +176,7 @@ class Executor:
             result.invocations = [pair for pair in pending if pair[0] in machine.chart.invocations]
         machine.context_codec.store_checked(result.snapshot.context)
         self.snapshot = result.snapshot
-        self._commit(None, result, this_thread.turn)
+        self._commit(None, result, this_thread.state)
         self._find_next_timer()
 
     def _close(self) -> None:
@@ -183,75 +186,94 @@ class Executor:
                 self._stopped, self._next_timer = True, None
                 self._jobs.close()
 
-    def _take(self, event: str, payload: Any, actor: Any, turn: Turn) -> None:
+    def _retry_failed(self) -> None:
+        with self._lock:
+            if not self._stopped:
+                self._timers.retry_failed(self.snapshot, self._now())
+                self._jobs.retry_failed()
+                self._find_next_timer()
+                self._driver.wake()
+
+    def _discard_failed(self) -> None:
+        with self._lock:
+            if not self._stopped:
+                for name in [*self._timers.failed(self.snapshot), *self._jobs.discard_failed()]:
+                    self.snapshot = without_job(self.snapshot, name)
+                self._driver.wake()
+
+    def _take(self, event: str, payload: Any, actor: Any, thread: ThreadState) -> None:
         if self._stopped:
             raise EventRefused(f"{self!r} has stopped and accepts no events.", "wrong_state")
         now = self._clock.now() if self._clock else None
-        machine, old = self.machine, self.snapshot
-        if payload is None and type(event) is str and event in self._untyped:
-            result = machine.apply(old, event, None, None, self.instance, actor, now)
-        else:
-            result = machine.transition(
-                old, event, payload, instance=self.instance, actor=actor, now=now
-            )
-        self._commit(event, result, turn)
+        result = self.machine.transition(
+            self.snapshot, event, payload, instance=self.instance, actor=actor, now=now
+        )
+        self._commit(event, result, thread)
 
     def _commit(
-        self, event: str | None, result: Result, turn: Turn, of: MemoryJob | None = None
+        self, event: str | None, result: Result, thread: ThreadState, ended: _EndedJob | None = None
     ) -> None:
-        """Make a step's result the truth. If this raises, nothing has changed."""
+        """Make a step's result the current snapshot. If this raises, nothing has changed."""
         old, new = self.snapshot, result.snapshot
         if new.context is not old.context:
             self.machine.context_codec.store_checked(new.context)
         if result.stopped or result.invocations or result.outputs or result.messages:
-            self._start_work(result, turn, of)
+            self._update_jobs(result, thread, ended)
         self.snapshot = new
         if new.timers is not old.timers:
             self._find_next_timer()
-        if turn.queued:
-            self._post(turn)
+        if thread.outbox:
+            thread.flush_outbox()
         if self._on_update and event and result.handled:
-            self._tell("on_update", self._on_update, plain(event), old, new)
+            self._notify("on_update", self._on_update, plain(event), old, new)
         if self._on_output:
             for output in result.outputs:
-                self._tell("on_output", self._on_output, *output)
+                self._notify("on_output", self._on_output, *output)
 
-    def _start_work(self, result: Result, turn: Turn, ended: MemoryJob | None) -> None:
+    def _update_jobs(self, result: Result, thread: ThreadState, ended: _EndedJob | None) -> None:
         for to, event, payload, _ in result.messages:
             if not isinstance(to, Executor):
                 raise ChartError(
                     f'Machine "{self.machine.name}" sends "{event}" to a {type(to).__name__}, but '
                     "in memory, send_to reaches only another Executor."
                 )
-            turn.queued.append(QueuedEvent(to, event, payload, SYSTEM, turn.depth + 1))
+            thread.queue(to._inbox, event, payload, SYSTEM)
         jobs = self._jobs.prepare(result)
-        self._jobs.update(result.stopped, jobs, ended)
+        if ended:
+            self._jobs.store(*ended)
+        self._jobs.update(result.stopped, jobs)
         if self._jobs:
             self._driver.wake()
 
-    def _tell(self, name: str, listener: Callable[..., object], *arguments: Any) -> None:
+    def _notify(self, name: str, listener: Callable[..., object], *arguments: Any) -> None:
         try:
             listener(*arguments)
         except Exception as error:
             self._report("listener", name, error)
-        self._post(this_thread.turn)
+        this_thread.state.flush_outbox()
 
     def _report(self, kind: str, name: str, error: Exception) -> None:
         """Record a failure, and drop what the failed code had asked to send."""
-        this_thread.turn.queued.clear()
+        this_thread.state.outbox.clear()
         self._failures.append(Failure(kind, name, error))
         # The type alone: an error's text may hold private data.
         message = 'In machine "%s", the %s "%s" failed with %s.'
         logger.error(message, self.machine.name, kind, name, type(error).__name__)
 
-    def _give_up(self, kind: str, name: str, advice: str) -> None:
-        turn = this_thread.turn
-        if turn.runaway is None:
-            turn.runaway = NeverSettles(
+    def _report_step(self, kind: str, name: str, error: Exception, failures: int) -> None:
+        """A step that raises is tried again, and only its first error is reported."""
+        this_thread.state.outbox.clear()
+        if failures == 1:
+            self._report(kind, name, error)
+
+    def _stop_runaway(self, kind: str, name: str, advice: str) -> None:
+        thread = this_thread.state
+        if thread.runaway is None:
+            thread.runaway = NeverSettles(
                 f'Machine "{self.machine.name}" did not settle: the {kind} "{name}" keeps coming '
                 f'back in state "{self.snapshot.value}", and has been dropped. {advice}'
             )
-            self._report(kind, name, turn.runaway)
+            self._report(kind, name, thread.runaway)
 
     def _catch_up(self) -> None:
         """Apply what comes before a new event."""
@@ -265,30 +287,24 @@ class Executor:
             self._read_inbox()
 
     def _read_inbox(self) -> None:
-        turn = this_thread.turn
+        thread = this_thread.state
         while self._inbox:
             self._fire_overdue()
-            _, event, payload, actor, turn.depth = self._inbox.popleft()
-            turn.delivered += 1
+            event, payload, actor, thread.depth = self._inbox.popleft()
+            thread.delivered += 1
             try:
-                if turn.depth > limits.STEPS_PER_EVENT or turn.delivered > limits.SENDS_PER_EVENT:
-                    self._give_up("queued event", event, "Stop the code that sends it in a loop.")
+                is_too_deep = thread.depth > limits.STEPS_PER_EVENT
+                if is_too_deep or thread.delivered > limits.SENDS_PER_EVENT:
+                    advice = "Stop the code that sends it in a loop."
+                    self._stop_runaway("queued event", event, advice)
                 else:
-                    self._take(event, payload, actor, turn)
+                    self._take(event, payload, actor, thread)
             except Exception as error:
                 self._report("queued event", event, error)
-            turn.depth = 0
+            thread.depth = 0
 
     def _find_next_timer(self) -> None:
-        known = self.machine.chart.timers
-        pending = (
-            (due, name)
-            for name, timer_state in self.snapshot.timers.items()
-            if (due := timer_state.pending)
-            and name in known
-            and self._parked.get(name) is not timer_state
-        )
-        self._next_timer = min(pending, default=None)
+        self._next_timer = self._timers.first(self.snapshot)
         if self._next_timer:
             self._driver.wake()
 
@@ -302,14 +318,16 @@ class Executor:
             name, now = self._next_timer[1], self._now()
             fired[name] += 1
             if fired[name] > limits.STEPS_PER_EVENT:
-                self._give_up("timer", name, "Give it a delay or a guard.")
-                self._park(name)
+                self._stop_runaway("timer", name, "Give it a delay or a guard.")
+                self._timers.fail(self.snapshot, name, now)
+                self._find_next_timer()
                 continue
             try:
                 started = self._fire(name, now)
             except Exception as error:
-                self._report("timer", name, error)
-                self._park(name)
+                failures = self._timers.step_raised(self.snapshot, name, now, error)
+                self._report_step("timer", name, error, failures)
+                self._find_next_timer()
                 continue
             if any(due <= now for _, due in started):
                 cutoff = now  # a timer with no delay is part of catching up
@@ -317,49 +335,41 @@ class Executor:
 
     def _fire(self, name: str, now: datetime) -> Sequence[tuple[str, datetime]]:
         """Returns the timers that this starts."""
-        timer, turn = self.machine.chart.timers[name], this_thread.turn
+        timer, thread = self.machine.chart.timers[name], this_thread.state
         if isinstance(timer.delay, At):
             followed = adopt_and_force.catch_up(self.machine, self.snapshot, {}, self.instance, now)
             if followed.stopped:  # a field has changed
-                self._commit(None, followed, turn)
+                self._commit(None, followed, thread)
                 return followed.timers
         result = self.machine.fire(self.snapshot, name, instance=self.instance, now=now)
-        self._commit(timer.event, result, turn)
+        self._commit(timer.event, result, thread)
         return result.timers
 
-    def _park(self, timer: str) -> None:
-        self._parked[timer] = self.snapshot.timers[timer]
-        self._find_next_timer()
+    def _claim(self, mark: int) -> Claim | None:
+        self._catch_up()  # A deadline that has passed may cancel the call.
+        return self._jobs.claim(mark)
 
-    def _run(self, job: MemoryJob, call: Call) -> None:
-        outcome = job.run(call)
+    def _run(self, claim: Claim) -> None:
+        outcome = claim.function.run(claim.call)
         try:
-            self._locked(partial(self._record, job, call, outcome))
+            self._locked(partial(self._record, claim, outcome))
         finally:
             self._driver.wake()
 
-    def _record(self, job: MemoryJob, call: Call, outcome: Outcome) -> None:
-        self._catch_up()  # a deadline that has passed wins over the result
-        self._jobs.record(job, call, outcome)
+    def _record(self, claim: Claim, outcome: Outcome) -> None:
+        self._catch_up()  # A deadline that has passed wins over the result.
+        self._jobs.record(claim, outcome)
 
-    def _apply_outcome(self, job: MemoryJob) -> bool:
-        known = self.machine.chart.invocations[job.name]
-        error = job.outcome.error if isinstance(job.outcome, Failed) else None
-        stored = job.outcome.value if isinstance(job.outcome, Succeeded) else None
+    def _apply_outcome(self, job: MemoryJob) -> None:
+        now = self._now()
         try:
-            result = self.machine.finish(
-                self.snapshot,
-                job.name,
-                stored if error is None else failure_payload(error, job.uncertain),
-                failed=error is not None,
-                instance=self.instance,
-                now=self._now(),
+            step = offer_outcome(
+                self.machine, self.snapshot, job.name, job.state, self.instance, now
             )
-            if error is None or result.handled:
-                event = known.done_event if error is None else known.error_event
-                self._commit(event, result, this_thread.turn, job)
-                return True
-        except Exception as raised:
-            error = raised
-        self._report("invocation", known.label, error)
-        return False
+            if step.result:
+                self._commit(step.event, step.result, this_thread.state, (job, step.job))
+            else:
+                self._jobs.store(job, step.job)
+        except Exception as error:
+            self._jobs.store(job, rules.step_raised(job.state, now, error))
+            self._report_step("invocation", job.label, error, job.state.step_failures)

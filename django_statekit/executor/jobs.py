@@ -1,40 +1,37 @@
-"""An executor's invocations, compensations and output deliveries. Its lock guards all of this."""
+"""An executor's job table: its invocations, compensations and outputs. Its lock guards all this."""
 
-from __future__ import annotations
-
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, NamedTuple
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
-from django_statekit.charts.attempts import attempt
-from django_statekit.charts.snapshot import InvocationState, Result
-from django_statekit.charts.values import decode
+from django_statekit import metrics
+from django_statekit.charts.snapshot import InvocationState, Result, Snapshot
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.functions import (
+    JobFunction,
+    find_function,
+    invocation_data,
+    output_data,
+)
+from django_statekit.lifecycle.phases import FAILED, JobState, Kind, Phase, move, new_state
+from django_statekit.machine import Machine
 from django_statekit.middleware import (
     Call,
-    DuplicateJob,
     Failed,
     MemoryCircuitStore,
-    Middleware,
     Outcome,
     Postponed,
     Retrying,
-    Succeeded,
     placement,
-    run_attempt,
 )
-from django_statekit.retry import Retry
 
 from .virtual_clock import VirtualClock
-
-if TYPE_CHECKING:
-    from django_statekit.machine import Machine
 
 
 @dataclass
@@ -42,7 +39,7 @@ class _Shared:
     """What the executors on one clock have in common, as workers have a database."""
 
     circuits: MemoryCircuitStore = field(default_factory=MemoryCircuitStore)
-    unique: dict[str, str] = field(default_factory=dict)  # the call that holds each key
+    unique: dict[str, str] = field(default_factory=dict)  # the job that holds each unique key
 
 
 _on_real_time = _Shared()
@@ -51,33 +48,19 @@ _on_clock: WeakKeyDictionary[VirtualClock, _Shared] = WeakKeyDictionary()
 
 @dataclass(eq=False)
 class MemoryJob:
-    kind: Literal["invocation", "compensation", "output"]
     name: str
-    fn: Callable[[Call], Any]
-    call: Call  # each attempt gets a copy
-    timeout: timedelta
-    middleware: Sequence[Middleware] = ()
-    cancelled: threading.Event = field(default_factory=threading.Event)
-    unique_key: str | None = None
-    due: datetime = field(init=False)  # the next attempt, or the end of the running one's lease
-    ticket: int = 0
-    attempts: int = 0
-    running: Call | None = None
-    uncertain: bool = False
-    outcome: Succeeded | Failed | None = None
-    success: Succeeded | None = None  # of any attempt, even one that outlived its lease
-    abandoned: bool = False
+    label: str
+    state: JobState
+    key: str = field(default_factory=lambda: uuid4().hex)
+    order: int = 0  # rises each time any job is scheduled
+    error: Exception | None = None  # of the latest attempt that failed
 
-    def fresh_call(self, **changes: Any) -> Call:
-        call = self.call
-        for name in ("context", "payload", "input", "result"):
-            changes[name] = deepcopy(getattr(call, name))
-        return replace(call, is_cancelled=self.cancelled.is_set, **changes)
 
-    def run(self, call: Call) -> Outcome:
-        """One attempt, outside the lock. Only an invocation's result has to be storable."""
-        runner = attempt if self.kind == "invocation" else run_attempt
-        return runner(self.fn, call, self.middleware)
+class Claim(NamedTuple):
+    job: MemoryJob
+    state: JobState  # as the claim left it
+    function: JobFunction
+    call: Call
 
 
 class MemoryJobs:
@@ -87,216 +70,204 @@ class MemoryJobs:
         instance: Any,
         clock: VirtualClock | None,
         now: Callable[[], datetime],
-        apply: Callable[[MemoryJob], bool],
+        apply: Callable[[MemoryJob], None],
         report: Callable[[str, str, Exception], None],
     ) -> None:
-        """`apply` offers an invocation's outcome to the chart, and says whether it was taken."""
+        """`apply` offers an invocation's outcome to the chart, and stores the job's new state."""
         self._machine = machine
         self._instance = instance
         self._shared = _on_clock.setdefault(clock, _Shared()) if clock else _on_real_time
         self._now = now
         self._apply = apply
         self._report = report
-        self._tickets = count()
+        self._counter = count()
         self._closed = False
-        self._active: dict[MemoryJob, None] = {}  # waiting or running
+        self._scheduled: dict[MemoryJob, datetime] = {}
+        self._failed: dict[MemoryJob, None] = {}
         self._invocations: dict[str, MemoryJob] = {}  # of the active states
-        self._lanes: dict[str, deque[MemoryJob]] = {}  # by listener; only the first is active
+        self._outputs: dict[str, deque[MemoryJob]] = {}  # by listener; all but the first wait
+
+    def __bool__(self) -> bool:
+        return bool(self._scheduled)
 
     def prepare(self, result: Result) -> list[MemoryJob]:
         """The jobs that a step starts. This runs user code, so it comes before the commit."""
-        context = result.snapshot.context
-        jobs = [self._invocation(name, asked, context) for name, asked in result.invocations]
-        for name, payload in result.outputs:
-            for listener in self._machine.listeners.get(name, {}).values():
-                call = self._call(listener.name, listener.retry, context, deepcopy(payload))
-                jobs.append(MemoryJob("output", listener.name, listener.fn, call, listener.timeout))
+        snapshot = result.snapshot
+        jobs = [self._invocation(name, given, snapshot) for name, given in result.invocations]
+        for listener, data in output_data(self._machine, result):
+            state = new_state(Kind.OUTPUT, self._now(), data)
+            jobs.append(MemoryJob(listener.name, listener.name, state))
         return jobs
 
-    def __bool__(self) -> bool:
-        return bool(self._active)
-
-    def update(
-        self, stopped: Sequence[str], started: Sequence[MemoryJob], taken: MemoryJob | None
-    ) -> None:
-        """Follow a step. If it took an invocation's outcome, that one is not abandoned."""
-        if taken:
-            del self._invocations[taken.name]
+    def update(self, stopped: Sequence[str], started: Sequence[MemoryJob]) -> None:
+        """Follow a step."""
         for name in stopped:
             if job := self._invocations.pop(name, None):
-                job.cancelled.set()
-                if job.running is None:
-                    self._abandon(job)
+                self.store(job, rules.abandon(job.state, self._now()))
         for job in started:
-            if job.kind == "output":
-                lane = self._lanes.setdefault(job.name, deque())
-                lane.append(job)
-                if len(lane) > 1:
-                    job.ticket = next(self._tickets)
-                    continue
-            else:
+            state = job.state
+            if state.kind == Kind.INVOCATION:
                 self._invocations[job.name] = job
-                self._hold_key(job)
-            self._schedule(job)
+            else:
+                queue = self._outputs.setdefault(job.name, deque())
+                state = move(state, "wait") if queue else state
+                queue.append(job)
+            self.store(job, state)
+
+    def store(self, job: MemoryJob, state: JobState) -> None:
+        """The one place where a job changes."""
+        held, holders = job.state.unique_key, self._shared.unique
+        if held is not None and state.unique_key is None and holders.get(held) == job.key:
+            del holders[held]
+        wanted = state.unique_key
+        if wanted is not None and holders.setdefault(wanted, job.key) != job.key:
+            job.error = rules.duplicate_error(job.label)
+            state = rules.give_up(state._replace(unique_key=None), self._now(), job.error)
+        job.state, job.order, phase = state, next(self._counter), state.phase
+        self._scheduled.pop(job, None)
+        self._failed.pop(job, None)
+        if phase in FAILED:
+            self._failed[job] = None
+        elif phase is Phase.DELETED:
+            self._release_next_output(job.name)
+        elif state.due_at and phase is not Phase.WAITING:
+            self._scheduled[job] = state.due_at
 
     def next_due(self) -> datetime | None:
-        return min((job.due for job in self._active), default=None)
+        return min(self._scheduled.values(), default=None)
 
     def mark(self) -> int:
         """A bound for `claim` that leaves out whatever is scheduled from now on."""
-        return next(self._tickets)
+        return next(self._counter)
 
-    def claim(self, mark: int) -> tuple[MemoryJob, Call] | None:
-        """Start the attempt that is due first, ending any overdue ones on the way."""
-        while job := min(self._due(mark), key=lambda job: (job.due, job.ticket), default=None):
-            if job.running:
-                self.record(job, job.running, self._timed_out(job))
-            elif job.outcome:
-                self._end(job)
-            else:
-                now = self._now()
-                if not job.attempts:
-                    job.call = replace(job.call, started_at=now)
-                job.attempts += 1
-                job.due = now + job.timeout
-                job.running = job.fresh_call(attempt=job.attempts, deadline=job.due)
-                return job, job.running
+    def claim(self, mark: int) -> Claim | None:
+        """Start the attempt that is due first, and deal with the jobs that come before it."""
+        while job := self._first_due(mark):
+            if job.state.phase is Phase.RUNNING:
+                self._expire_lease(job)
+            if job.state.phase is Phase.CALL_DUE and (claim := self._begin_attempt(job)):
+                return claim
+            self._follow_up(job)
         return None
 
-    def record(self, job: MemoryJob, call: Call, outcome: Outcome) -> None:
-        if job.running is not call:
-            # Its lease ran out, so it is never applied, but a compensation must hear of it.
-            if isinstance(outcome, Succeeded) and not job.success:
-                job.success = outcome
-                if job.abandoned:
-                    self._abandon(job)
-            return
-        job.running = None
-        if isinstance(outcome, Postponed):
-            job.attempts -= 1
-        elif isinstance(outcome, Succeeded):
-            job.success = outcome
-        else:
-            job.uncertain |= outcome.uncertain
-        if isinstance(outcome, Succeeded | Failed):
-            job.outcome = outcome
-            self._end(job)
-        elif job.cancelled.is_set():
-            self._end(job)
-        elif self._closed and isinstance(outcome, Retrying):
-            job.outcome = Failed(outcome.error)
-            self._end(job)
-        else:
-            self._schedule(job, outcome.delay)
+    def record(self, claim: Claim, outcome: Outcome) -> None:
+        job = claim.job
+        is_in_time = job.state.token == claim.state.token
+        if self._closed and isinstance(outcome, Retrying):
+            outcome = Failed(outcome.error, outcome.uncertain)
+        elif self._closed and isinstance(outcome, Postponed):
+            error = RuntimeError("The executor stopped while a circuit was open.")
+            outcome = Failed(error, outcome.uncertain)
+        if is_in_time and isinstance(outcome, Failed):
+            job.error = outcome.error
+        self.store(job, rules.end_attempt(job.state, self._now(), claim.state, outcome))
+        if is_in_time:
+            self._follow_up(job)
+
+    def retry_failed(self) -> None:
+        for job in list(self._failed):
+            self.store(job, rules.retry(job.state, self._now()))
+
+    def discard_failed(self) -> list[str]:
+        """Returns the names of the invocations among them."""
+        failed = list(self._failed)
+        names = [job.name for job in failed if job.state.kind == Kind.INVOCATION]
+        for name in names:
+            del self._invocations[name]
+        for job in failed:
+            self.store(job, rules.discard(job.state, self._now()))
+        return names
 
     def close(self) -> None:
         """Start no more invocations. Outputs and compensations each get one last attempt."""
         self._closed = True
-        for job in self._invocations.values():
-            job.cancelled.set()
-        for job in list(self._active):
-            if job.running is None and job.kind == "invocation":
-                self._end(job)
-            elif job.running is None:
-                self._schedule(job)
+        for job in [*self._scheduled, *self._failed]:
+            state = job.state
+            if state.phase is Phase.RUNNING:
+                continue
+            if state.kind == Kind.INVOCATION:
+                self._leave_unfinished(job)
+            elif state.phase in FAILED:
+                self.store(job, rules.discard(state, self._now()))
+            else:
+                self.store(job, move(state, "put off", due_at=self._now()))
 
-    def _due(self, mark: int) -> Iterator[MemoryJob]:
+    def _first_due(self, mark: int) -> MemoryJob | None:
+        """As on rows, outcomes go before calls, which they may cancel."""
         now = self._now()
-        return (job for job in self._active if job.due <= now and job.ticket < mark)
-
-    def _schedule(self, job: MemoryJob, delay: timedelta = timedelta(0)) -> None:
-        if self._closed and delay:
-            job.outcome = Failed(RuntimeError("The executor stopped while a circuit was open."))
-            delay = timedelta(0)
-        job.due = self._now() + delay
-        job.ticket = next(self._tickets)
-        self._active[job] = None
-
-    def _timed_out(self, job: MemoryJob) -> Outcome:
-        error = TimeoutError(f"Attempt {job.attempts} did not end within {job.timeout}.")
-        try:
-            delay = job.call.retry.decide(error, job.attempts, self._now() - job.call.started_at)
-        except Exception as fault:  # in the project's own backoff or `on` function
-            return Failed(fault, True)
-        return Retrying(error, delay, True) if isinstance(delay, timedelta) else Failed(error, True)
-
-    def _end(self, job: MemoryJob) -> None:
-        self._retire(job)
-        if job.kind != "invocation":
-            if isinstance(job.outcome, Failed):
-                self._report(job.kind, job.call.name, job.outcome.error)
-            if job.kind == "output":
-                self._next_in_lane(job)
-        elif self._invocations.get(job.name) is not job:
-            self._abandon(job)
-        elif not self._closed:
-            taken = self._apply(job)
-            if taken and isinstance(job.outcome, Failed):
-                self._abandon(job)
-
-    def _next_in_lane(self, job: MemoryJob) -> None:
-        lane = self._lanes[job.name]
-        lane.popleft()
-        if lane:
-            # It keeps its ticket: a backlog is not a loop, and drains in one go.
-            lane[0].due = self._now()
-            self._active[lane[0]] = None
-
-    def _abandon(self, job: MemoryJob) -> None:
-        self._retire(job)
-        compensate = self._machine.chart.invocations[job.name].definition.compensate
-        job.abandoned, success = True, job.success
-        if compensate and (success or job.uncertain):
-            result = decode(success.value) if success else None
-            call = replace(job.call, result=result, compensating=True)
-            undo = MemoryJob(
-                "compensation", job.name, compensate, call, job.timeout, job.middleware
-            )
-            self._schedule(undo)
-
-    def _retire(self, job: MemoryJob) -> None:
-        self._active.pop(job, None)
-        if job.unique_key is not None:
-            del self._shared.unique[job.unique_key]
-            job.unique_key = None
-
-    def _hold_key(self, job: MemoryJob) -> None:
-        key, mine = job.unique_key, job.call.key
-        if key is not None and self._shared.unique.setdefault(key, mine) != mine:
-            job.unique_key = None
-            job.outcome = Failed(
-                DuplicateJob(f'Another live job has the key of "{job.call.name}".')
-            )
-
-    def _invocation(self, name: str, asked: InvocationState, context: Any) -> MemoryJob:
-        known = self._machine.chart.invocations[name]
-        payload = self._machine.load_payload(asked.event, asked.payload)
-        call = self._call(
-            known.label, known.definition.retry, context, payload, decode(asked.input)
+        due = (job for job, at in self._scheduled.items() if at <= now and job.order < mark)
+        return min(
+            due,
+            key=lambda job: (job.state.lane != "steps", self._scheduled[job], job.order),
+            default=None,
         )
-        job = MemoryJob(
-            "invocation", name, known.definition.fn, call, known.timeout, known.middleware
+
+    def _expire_lease(self, job: MemoryJob) -> None:
+        job.error, now = rules.lease_error(job.state), self._now()
+        if self._closed:
+            last = Failed(job.error, uncertain=True)
+            self.store(job, rules.end_attempt(job.state, now, job.state, last))
+        else:
+            self.store(job, rules.expire_lease(job.state, now))
+
+    def _begin_attempt(self, job: MemoryJob) -> Claim | None:
+        now, function = self._now(), find_function(self._machine, job.name, job.state)
+        call, token = self._next_call(job, function), str(next(self._counter))
+        self.store(
+            job, rules.begin_attempt(job.state, now, function.retry, function.timeout, token)
         )
-        if known.middleware:
-            first = job.fresh_call(deadline=call.started_at + known.timeout)
-            job.unique_key = placement(known.middleware, first).unique_key
+        if job.state.token:
+            return Claim(job, job.state, function, call)
+        metrics.attempts(self._machine.name, function.name, "exhaustions")
+        return None
+
+    def _follow_up(self, job: MemoryJob) -> None:
+        """Take the job's step if it has one, and report the job if it has failed."""
+        kind = job.state.kind
+        if kind == Kind.INVOCATION and self._closed:
+            self._leave_unfinished(job)
+            return
+        if job.state.phase is Phase.STEP_DUE and kind == Kind.INVOCATION:
+            self._apply(job)
+        elif job.state.phase is Phase.STEP_DUE:
+            self.store(job, rules.compensation_recorded(job.state, self._now()))
+        if job.state.phase is Phase.CALL_FAILED and job.error:
+            self._report(str(kind), job.label, job.error)
+            if self._closed:
+                self.store(job, rules.discard(job.state, self._now()))
+
+    def _leave_unfinished(self, job: MemoryJob) -> None:
+        """The snapshot still names this invocation, so an executor that resumes it calls again."""
+        self.store(job, job.state._replace(due_at=None, unique_key=None))
+
+    def _release_next_output(self, listener: str) -> None:
+        queue = self._outputs[listener]
+        queue.popleft()
+        if queue:
+            job, order = queue[0], queue[0].order
+            self.store(job, move(job.state, "release", due_at=self._now()))
+            job.order = order  # A backlog is not a loop, so `mark` lets it drain in one go.
+
+    def _invocation(self, name: str, given: InvocationState, snapshot: Snapshot) -> MemoryJob:
+        data = invocation_data(self._machine, name, given, snapshot)
+        state = new_state(Kind.INVOCATION, self._now(), data)
+        function = find_function(self._machine, name, state)
+        job = MemoryJob(name, function.name, state)
+        key = placement(function.middleware, self._next_call(job, function)).unique_key
+        job.state = state._replace(unique_key=key, data=data | {"unique_key": key})
         return job
 
-    def _call(self, name: str, retry: Retry, context: Any, payload: Any, given: Any = None) -> Call:
-        now = self._now()
-        return Call(
-            machine=self._machine.name,
-            name=name,
+    def _next_call(self, job: MemoryJob, function: JobFunction) -> Call:
+        return function.next_call(
+            job.state,
+            self._now(),
+            key=job.key,
             instance=self._instance,
-            context=context,
-            payload=payload,
-            input=given,
-            attempt=1,
-            key=uuid4().hex,
-            deadline=now,
-            retry=retry,
-            started_at=now,
             clock=self._now,
-            is_cancelled=bool,
+            is_cancelled=partial(self._is_cancelled, job, function.kind),
             circuits=self._shared.circuits,
         )
+
+    def _is_cancelled(self, job: MemoryJob, kind: str) -> bool:
+        is_wanted = self._invocations.get(job.name) is job and not self._closed
+        return kind == Kind.INVOCATION and not is_wanted

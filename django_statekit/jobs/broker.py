@@ -45,11 +45,11 @@ class Broker:
     def __init__(self) -> None:
         self.app: Any = None
         self.producer: Any = None
-        self.resting_until = 0.0
+        self.cool_off_until = 0.0
 
     def publish(self, args: tuple[object, ...], queue: str, countdown: float | None) -> bool:
         started = time.monotonic()
-        if started < self.resting_until:
+        if started < self.cool_off_until:
             return False
         app = current_app._get_current_object()  # type: ignore[attr-defined]
         reused = self.producer is not None and self.app is app
@@ -67,7 +67,7 @@ class Broker:
                 # Such as a queue that the project has not declared. Others must not suffer.
                 log_error(f'Could not publish to the queue "{queue or "default"}"', error)
             else:
-                self.resting_until = time.monotonic() + COOL_OFF
+                self.cool_off_until = time.monotonic() + COOL_OFF
                 logger.warning(
                     "Could not reach the broker (%s). Jobs are stored for the sweep to run.",
                     type(error).__name__,

@@ -14,35 +14,21 @@ from django_statekit import metrics
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.nodes import owner_of
 from django_statekit.db import select_sql
-from django_statekit.logs import error_text, log_error
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.functions import JobFunction, Missing
+from django_statekit.lifecycle.phases import move
+from django_statekit.logs import log_error
 from django_statekit.middleware import Call
 from django_statekit.rows import job_changes, state_data
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
-from django_statekit.rows.job_functions import (
-    JobFunction,
-    Missing,
-    invocation_callable,
-    listener_callable,
-)
+from django_statekit.rows.job_functions import function_of, next_call
 from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.rows.timers_and_results import catch_up
 from django_statekit.tables import Job
 
 from . import ordering
-from .messages import message_callable
-from .run_steps import is_due
-
-_CALLABLES = {
-    Job.Kind.INVOCATION: invocation_callable,
-    Job.Kind.COMPENSATION: invocation_callable,
-    Job.Kind.OUTPUT: listener_callable,
-    Job.Kind.MESSAGE: message_callable,
-}
-
-
-class LeaseExpired(Exception):
-    """An attempt did not report back within its timeout: its worker died, or it is too slow."""
+from .messages import message_function
 
 
 class _RowIsBehind(Exception):
@@ -55,97 +41,87 @@ class _RowIsBehind(Exception):
 
 @dataclass
 class Claim:
-    job: Job
-    work: JobFunction
+    job: Job  # as the claim left it
+    function: JobFunction
     call: Call
 
 
-def recover(db: str, job_id: UUID, error: Exception) -> Claim | None:
-    """Deal with what `try_claim` raised, once its transaction has been rolled back."""
-    if isinstance(error, _RowIsBehind):
-        try:
-            _catch_up(db, error.bound, error.instance)
-            with job_changes.locked_jobs(db, [job_id], "skip") as (writes, found, now):
-                return try_claim(writes, found[0], now, check_row=False) if found else None
-        except Exception as another:
-            error = another
-    # Such as a row that its model cannot load. It must not hold up the jobs behind it.
-    _put_off(db, job_id, error)
-    return None
+def claim_job(db: str, job_id: UUID, *, check_row: bool = True) -> Claim | bool:
+    """A claim if there is a call to make. Otherwise, whether the job was free and due."""
+    is_due = False
+    try:
+        with job_changes.locked_jobs(db, [job_id], "skip") as (writes, found, now):
+            is_due = bool(found) and found[0].is_due(Job.Lane.CALLS, now)
+            return is_due and (_claim_locked(writes, found[0], now, check_row) or True)
+    except _RowIsBehind as behind:
+        bound, instance = behind.bound, behind.instance
+    except Exception as error:
+        if not is_due:
+            raise
+        # Such as a row that its model cannot load. It must not hold up the jobs behind it.
+        _put_off(db, job_id, error)
+        return True
+    step = partial(catch_up, bound=bound)
+    Batch(db, bound, type(instance), step).run([bound.key_of(instance)])
+    return claim_job(db, job_id, check_row=False) or True
 
 
 def _put_off(db: str, job_id: UUID, error: Exception) -> None:
     with job_changes.locked_jobs(db, [job_id], "skip") as (writes, found, now):
-        if found and is_due(job := found[0], Job.Lane.CALLS, now):
-            if job.token:
-                _expire_lease(writes, job)
-            job_changes.step_raised(writes, job, now, error)
+        for job in found:
+            _expire_lease(writes, job, now)
+            if job.is_due(Job.Lane.CALLS, now):
+                job_changes.step_raised(writes, job, now, error)
 
 
-def _catch_up(db: str, bound: BoundMachine, instance: Model) -> None:
-    work = partial(catch_up, bound=bound)
-    Batch(db, bound, type(instance), work).run([bound.key_of(instance)])
+def _expire_lease(writes: PendingWrites, job: Job, now: datetime) -> None:
+    if job.token and job.is_due(Job.Lane.CALLS, now):
+        error = rules.lease_error(job.state)
+        log_error(f"The {job} lost attempt {job.attempts}", error, logging.WARNING)
+        job_changes.store(writes, job, rules.expire_lease(job.state, now), wake=False)
 
 
-def try_claim(
-    writes: PendingWrites, job: Job, now: datetime, check_row: bool = True
-) -> Claim | None:
-    """Call with the job locked, and pass what this raises to `recover`."""
-    if not is_due(job, Job.Lane.CALLS, now):
+def _claim_locked(writes: PendingWrites, job: Job, now: datetime, check_row: bool) -> Claim | None:
+    _expire_lease(writes, job, now)
+    if job.status in Job.FINISHED:
         return None
-    if job.token:
-        _expire_lease(writes, job)
     try:
-        return _take(writes, job, now, check_row)
+        return _begin_attempt(writes, job, now, check_row)
     except (Missing, Stranded) as problem:
         job_changes.park(writes, job, now, str(problem))
         return None
 
 
-def _expire_lease(writes: PendingWrites, job: Job) -> None:
-    error = LeaseExpired(f"Attempt {job.attempts} did not report back within its timeout.")
-    log_error(f"The {job} lost attempt {job.attempts}", error, logging.WARNING)
-    writes.change_job(job, token="", last_error=error_text(error))
-    if job.kind == Job.Kind.INVOCATION and not job.effect:
-        writes.change_job(job, effect=Job.Effect.UNKNOWN)
-
-
-def _take(writes: PendingWrites, job: Job, now: datetime, check_row: bool) -> Claim | None:
-    """Start an attempt, or do whatever the job needs instead."""
-    db, is_invocation = writes.db, job.kind == Job.Kind.INVOCATION
+def _begin_attempt(writes: PendingWrites, job: Job, now: datetime, check_row: bool) -> Claim | None:
+    """None if the job needs something other than a call, which is then done."""
+    db, is_message = writes.db, job.kind == Job.Kind.MESSAGE
     bound = machine_by_label(job.machine)
     if bound is None:
         raise Missing(no_such_machine(job.machine))
-    instance = None if job.kind == Job.Kind.MESSAGE else _read_row(db, bound, job)
-    if is_invocation and (job.abandoned or not _is_wanted(bound, instance, job, now, check_row)):
-        writes.change_job(job, abandoned=True)
-        job_changes.compensate_or_close(writes, job, now)
+    instance = None if is_message else _read_row(db, bound, job)
+    if job.kind == Job.Kind.INVOCATION and not _is_wanted(bound, instance, job, now, check_row):
+        job_changes.store(writes, job, rules.abandon(job.state, now))
         return None
     if ordering.must_wait(db, job):
-        writes.change_job(job, status=Job.Status.WAITING, due_at=now + job_changes.RECHECK)
+        job_changes.store(writes, job, move(job.state, "wait", due_at=now + job_changes.RECHECK))
         return None
-    work = _CALLABLES[Job.Kind(job.kind)](bound, job)
-    if job.attempts >= work.retry.attempts:
-        metrics.attempts(bound.machine.name, work.name, "exhaustions")
-        error = LeaseExpired(f"Attempt {job.attempts}, the last, did not report back in time.")
-        job_changes.give_up(writes, job, now, error)
-        if is_invocation:
-            writes.wake_for(job)
+    function = message_function(bound, job) if is_message else function_of(bound, job)
+    state = rules.begin_attempt(job.state, now, function.retry, function.timeout, _new_token())
+    if not state.token:
+        metrics.attempts(bound.machine.name, function.name, "exhaustions")
+        log_error(f"The {job} failed on attempt {job.attempts}", rules.lease_error(state))
+        job_changes.store(writes, job, state)
         return None
     try:
-        call = work.call(db, job, instance, now, job.attempts + 1)
+        call = next_call(db, bound, job, function, instance, now)
     except ValidationError:
         raise Missing("The stored payload or context no longer fits its type.") from None
-    # Counted here, so that a call which kills its worker runs out of attempts.
-    writes.change_job(
-        job,
-        status=Job.Status.RUNNING,
-        attempts=call.attempt,
-        token=os.urandom(8).hex(),
-        due_at=call.deadline,
-        started_at=call.started_at,
-    )
-    return Claim(job, work, call)
+    job_changes.store(writes, job, state)
+    return Claim(job, function, call)
+
+
+def _new_token() -> str:
+    return os.urandom(8).hex()
 
 
 def _read_row(db: str, bound: BoundMachine, job: Job) -> Model | None:
@@ -160,7 +136,7 @@ def _read_row(db: str, bound: BoundMachine, job: Job) -> Model | None:
 def _is_wanted(
     bound: BoundMachine, instance: Model | None, job: Job, now: datetime, check_row: bool
 ) -> bool:
-    if instance is None:
+    if instance is None or job.abandoned:
         return False
     found = state_data.read(bound, instance)
     is_active = owner_of(job.name) in found.snapshot.configuration.paths

@@ -54,14 +54,14 @@ def reset_if_broken(db: str) -> None:
             connection.close()
 
 
-def on_every_database(work: Callable[[str], object]) -> bool:
+def on_every_database(function: Callable[[str], object]) -> bool:
     """One database that is down does not stop work on the others. Says whether all went well."""
     all_well = True
     for db in candidate_databases():
         reset_if_broken(db)
         try:
             if is_served(db):
-                work(db)
+                function(db)
         except Error as error:
             all_well = False
             log_error(f'Could not work on the database "{db}"', error)

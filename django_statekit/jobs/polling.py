@@ -11,16 +11,15 @@ from django_statekit.db import clock
 from django_statekit.logs import log_error
 from django_statekit.tables import Job
 
-from . import heartbeat
 from .databases import is_served
-from .worker import DueJobScan, next_due, report_backlog
+from .worker import DueJobScan, next_due, record_heartbeat, report_backlog
 
 _POLL = 0.2
-_REST = 2.0
+_ERROR_PAUSE = 2.0
 
 
 def watch(databases: Iterable[str], stop: threading.Event) -> None:
-    """Returns once `stop` is set and the work in hand is done.
+    """Returns once `stop` is set and the running jobs have ended.
 
     Each lane of each database has a thread, so neither a slow call nor a database that is down
     delays a timer.
@@ -43,13 +42,13 @@ def _serve(db: str, lane: str, stop: threading.Event) -> None:
         try:
             served = served or is_served(db)
             if served and lane == Job.Lane.STEPS and time.monotonic() >= beat_at:
-                heartbeat.beat(db, clock.read(db))
+                record_heartbeat(db, clock.read(db))
                 beat_at = time.monotonic() + options().SWEEP_INTERVAL
-            pause = _run_once(db, lane, stop) if served else _REST
+            pause = _run_once(db, lane, stop) if served else _ERROR_PAUSE
         except BaseException as error:  # Even a call's sys.exit() must not end the lane.
             log_error(f'Could not work on the database "{db}"', error)
             connections.close_all()
-            served, pause = False, _REST
+            served, pause = False, _ERROR_PAUSE
     connections.close_all()
 
 

@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import NamedTuple, TypeGuard
+from functools import partial
+from typing import NamedTuple
 from uuid import UUID
 
 from django.db.models import Model
 
 from django_statekit.charts.errors import Stranded
 from django_statekit.db.querysets import all_rows
-from django_statekit.rows import job_changes
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.phases import move
+from django_statekit.rows import compensations, job_changes
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
 from django_statekit.rows.locked_row import LockedRow
@@ -29,10 +32,6 @@ class Candidate(NamedTuple):
     object_id: str
 
 
-def is_due(job: Job | None, lane: str, now: datetime) -> TypeGuard[Job]:
-    return job is not None and job.lane == lane and job.due_at is not None and job.due_at <= now
-
-
 def run_steps(db: str, candidates: Iterable[Candidate]) -> int:
     """Returns how many were dealt with. The others' rows are busy."""
     groups: dict[tuple[str, str], list[Candidate]] = defaultdict(list)
@@ -43,19 +42,17 @@ def run_steps(db: str, candidates: Iterable[Candidate]) -> int:
         if bound := machine_by_label(label):
             done += _Group(db, bound, group).run(bound.subclass(model))
         else:
-            done += _without_row(db, [c.id for c in group], _parker(no_such_machine(label)))
+            park = partial(job_changes.park, why=no_such_machine(label))
+            done += _without_row(db, [candidate.id for candidate in group], park)
     return done
 
 
-def _parker(why: str) -> Callable[[PendingWrites, Job, datetime], None]:
-    return lambda writes, job, now: job_changes.park(writes, job, now, why)
-
-
-def _discard(writes: PendingWrites, job: Job, now: datetime) -> None:
-    if job.kind == Job.Kind.TIMER:
-        writes.drop_job(job.id)
+def _end_orphan(writes: PendingWrites, job: Job, now: datetime) -> None:
+    """The job's row is gone, or no longer waits for it."""
+    if job.kind == Job.Kind.COMPENSATION:
+        compensations.record_without_row(writes, job, now)
     else:
-        job_changes.abandon(writes, job, now)
+        job_changes.store(writes, job, rules.discard(job.state, now))
 
 
 def _without_row(
@@ -63,7 +60,7 @@ def _without_row(
 ) -> int:
     with job_changes.locked_jobs(db, ids, "skip") as (writes, jobs, now):
         for job in jobs:
-            if is_due(job, Job.Lane.STEPS, now):
+            if job.is_due(Job.Lane.STEPS, now):
                 change(writes, job, now)
     return len(jobs)
 
@@ -81,7 +78,7 @@ class _Group:
     def run(self, model: type[Model], keys: Sequence[object] | None = None) -> int:
         keys = list(self.ids) if keys is None else keys
         self.batch = Batch(
-            self.db, self.bound, model, self.work, self.with_jobs, self.ids.get, "skip"
+            self.db, self.bound, model, self.run_row, self.with_jobs, self.ids.get, "skip"
         )
         outcomes = self.batch.run(keys)
         done = 0
@@ -100,39 +97,39 @@ class _Group:
             return done
         if model is not self.bound.model:
             return done + self.run(self.bound.model, gone)
-        return done + _without_row(self.db, [i for key in gone for i in self.ids[key]], _discard)
+        return done + _without_row(self.db, [i for key in gone for i in self.ids[key]], _end_orphan)
 
     def note_failure(self, key: object, error: Exception) -> None:
         if isinstance(error, Stranded):
-            _without_row(self.db, self.ids[key], _parker(str(error)))
+            change = partial(job_changes.park, why=str(error))
         else:
-            _without_row(
-                self.db,
-                self.ids[key],
-                lambda w, job, now: job_changes.step_raised(w, job, now, error),
-            )
+            change = partial(job_changes.step_raised, error=error)
+        _without_row(self.db, self.ids[key], change)
 
     def with_jobs(self, keys: list[object]) -> list[object]:
         # On MySQL a key that differs only by case finds a row that has no jobs here.
         return [key for key in keys if key in self.ids]
 
-    def work(self, row: LockedRow) -> None:
+    def run_row(self, row: LockedRow) -> None:
         bound, contain = self.bound, self.batch.alone
         chart = bound.machine.chart
-        waiting = set(row.record(bound).jobs.values())
+        current_before = set(row.record(bound).jobs.values())
         catch_up(row, bound, contain=contain)
         for job_id in self.ids[row.key]:
             record = row.record(bound)
             is_current = job_id.hex in record.jobs.values()
-            if job_id.hex in waiting and not is_current:
-                continue  # A step above has dealt with it.
-            if not is_due(job := row.job(job_id), Job.Lane.STEPS, row.now):
+            if job_id.hex in current_before and not is_current:
+                continue  # `catch_up` has dealt with it.
+            job = row.job(job_id)
+            if job is None or not job.is_due(Job.Lane.STEPS, row.now):
                 continue
-            if not is_current:
-                _discard(row.writes, job, row.now)
+            if job.kind == Job.Kind.COMPENSATION and job.run == record.run:
+                apply_result(row, bound, job, contain=contain)
+            elif not is_current:
+                _end_orphan(row.writes, job, row.now)
             elif job.name in chart.invocations:
                 apply_result(row, bound, job, contain=contain)
             elif job.name not in chart.timers:
                 job_changes.park(row.writes, job, row.now, f'The chart has no "{job.name}".')
             elif (due := record.snapshot.timers[job.name].pending) and due > row.now:
-                job_changes.schedule(row.writes, job, due)
+                job_changes.store(row.writes, job, move(job.state, "put off", due_at=due))

@@ -114,11 +114,7 @@ if hasattr(os, "register_at_fork"):
 
 def end_cool_off() -> None:
     """Call when a message has just arrived, which shows that the broker is back."""
-    _waker.broker.resting_until = 0
-
-
-def would_publish(db: str, wake: Wake) -> bool:
-    return not clock.virtual and bool(_waker.message_for(db, wake, False)) and has_broker()
+    _waker.broker.cool_off_until = 0
 
 
 def wake(db: str, wakes: Collection[Wake], *, again: bool = False, **signal: object) -> None:

@@ -12,11 +12,10 @@ from django_statekit.conf import options
 from django_statekit.db import clock
 from django_statekit.db.querysets import CHUNK, pages
 from django_statekit.rows.pending_writes import Wake
-from django_statekit.tables import Job
+from django_statekit.tables import Heartbeat, Job
 
-from . import heartbeat
 from .databases import reset_if_broken
-from .run_calls import Calls
+from .run_calls import run_calls
 from .run_steps import Candidate, run_steps
 from .wakeups import SLOT, next_tick, wake
 
@@ -32,7 +31,7 @@ def _lane(db: str, lane: str) -> QuerySet[Job]:
 
 @dataclass
 class DueJobScan:
-    """One walk through the jobs of a lane that are due when it starts."""
+    """One pass over the jobs of a lane that are due when it starts."""
 
     db: str
     lane: str
@@ -43,14 +42,17 @@ class DueJobScan:
     busy: int = 0
 
     def run(self, now: datetime) -> "DueJobScan":
-        is_steps, calls = self.lane == Job.Lane.STEPS, Calls(self.db, now)
+        is_steps = self.lane == Job.Lane.STEPS
         for page in self._pages(now, CHUNK if is_steps else _CALLS_PAGE):
             # Any call may be slow, so two are already a backlog.
             if len(page) >= (CHUNK if is_steps else 2):
                 self.on_backlog()
             if self.should_stop():
                 break
-            done = run_steps(self.db, page) if is_steps else calls.run(page, self.should_stop)
+            if is_steps:
+                done = run_steps(self.db, page)
+            else:
+                done = run_calls(self.db, page, self.should_stop)
             self.done += done
             self.busy += len(page) - done
         return self
@@ -89,7 +91,7 @@ def run_woken(db: str, lane: str, queue: str, due: float | None) -> None:
     def wake_again(moment: datetime, *, again: bool) -> None:
         wake(db, [Wake(lane, queue, moment)], again=again)
 
-    def share() -> None:
+    def wake_another_worker() -> None:
         nonlocal shared
         if not shared:
             shared = True
@@ -104,10 +106,10 @@ def run_woken(db: str, lane: str, queue: str, due: float | None) -> None:
         else:
             time.sleep(early)
             now = clock.read(db)
-    walk = DueJobScan(db, lane, queue, is_time_up, share).run(now)
+    scan = DueJobScan(db, lane, queue, is_time_up, wake_another_worker).run(now)
     if is_time_up():
         wake_again(now, again=True)
-    elif walk.busy:
+    elif scan.busy:
         wake_again(next_tick(db), again=False)
 
 
@@ -119,7 +121,7 @@ def next_due(db: str, lane: str) -> datetime | None:
 
 
 def sweep(db: str) -> None:
-    """Publish wake-ups for what is due before the sweep after next, trusting no earlier ones."""
+    """Publish wake-ups for what is due before the sweep after next, even if sent before."""
     now = clock.read(db)
     soon = now + timedelta(seconds=min(options().HORIZON, 2 * options().SWEEP_INTERVAL))
     wakes: dict[tuple[str, str, float], Wake] = {}
@@ -135,7 +137,18 @@ def sweep(db: str) -> None:
             wakes[lane, queue, slot] = Wake(lane, queue, due)
     wake(db, wakes.values(), again=True)
     report_backlog(db, now)
-    heartbeat.beat(db, now)
+    record_heartbeat(db, now)
+
+
+def record_heartbeat(db: str, now: datetime) -> None:
+    """Note that the jobs have been looked through, so that doctor sees a stopped sweep early."""
+    beats = Heartbeat.objects.using(db)
+    if not beats.update(at=now):
+        beats.get_or_create(pk=1, defaults={"at": now})
+
+
+def last_heartbeat(db: str) -> datetime | None:
+    return Heartbeat.objects.using(db).values_list("at", flat=True).first()
 
 
 def report_backlog(db: str, now: datetime) -> None:

@@ -21,8 +21,8 @@ from django_statekit.conf import options
 from django_statekit.db import clock
 from django_statekit.db.querysets import all_rows, pages
 from django_statekit.jobs.broker import SWEEP_TASK
-from django_statekit.jobs.heartbeat import last_beat
 from django_statekit.jobs.wakeups import has_broker
+from django_statekit.jobs.worker import last_heartbeat
 from django_statekit.logs import log_error
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine
@@ -80,7 +80,7 @@ def sweep_problems(db: str, grace: timedelta) -> Iterator[Diagnosis]:
     """Without the sweep, a timer beyond the horizon never fires, though none may be late yet."""
     if not has_broker() or current_app.conf.task_always_eager:
         return
-    now, last = clock.read(db), last_beat(db)
+    now, last = clock.read(db), last_heartbeat(db)
     cutoff = now - max(grace, timedelta(seconds=3 * options().SWEEP_INTERVAL))
     hint = "Check that Celery beat is running, and that a worker takes its tasks."
     waiting = all_rows(Job, db).filter(lane__in=Job.Lane.values, due_at__gt=now)

@@ -2,8 +2,8 @@
 
 from .call import Call, Middleware, Proceed
 from .circuits import CircuitStore, MemoryCircuitStore
-from .compose import chain, check_middleware
-from .enqueue import Placement, Route, Unique, placement
+from .compose import chain, check_middleware, placement
+from .enqueue import Placement, Route, Unique
 from .errors import CircuitOpen, Crashed, DuplicateJob
 from .logs import Logging
 from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded

@@ -15,8 +15,10 @@ from .outcomes import Outcome
 class Notes:
     """What the layers of one attempt tell its runner. Copies of a call share them."""
 
-    permanent: Exception | None = None
-    may_have_happened: bool = False
+    permanent: Exception | None = None  # the error that a `FailOn` named
+    calls: int = 0  # of the function itself, which a middleware may call never or several times
+    errors: list[Exception] = field(default_factory=list)  # that those calls raised
+    cut_off: bool = False
     observers: list[Callable[[Outcome], None]] = field(default_factory=list)
 
 
@@ -26,6 +28,7 @@ class Call:
 
     machine: str
     name: str
+    event: str = ""  # the output that a listener hears, or the event that started an invocation
     instance: Any = field(repr=False)
     context: Any = field(repr=False)
     payload: Any = field(repr=False)

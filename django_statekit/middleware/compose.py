@@ -1,11 +1,33 @@
-"""Putting middleware together, with mistakes refused where they are written."""
+"""Lists of middleware: running one, checking one, and asking one where a job goes."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from .call import Middleware
-from .enqueue import Unique
-from .layers import Chain, flatten
+from .call import Call, Middleware, Proceed
+from .enqueue import Placement, Route, Unique
+
+
+@dataclass(frozen=True)
+class Chain:
+    layers: tuple[Middleware, ...]
+
+    def __call__(self, call: Call, proceed: Proceed) -> Any:
+        for layer in reversed(self.layers):
+            proceed = partial(_enter, layer, proceed)
+        return proceed(call)
+
+
+def _enter(layer: Middleware, proceed: Proceed, call: Call) -> Any:
+    return layer(call, proceed)
+
+
+def flatten(middleware: Iterable[Middleware]) -> Iterator[Middleware]:
+    """Every layer, outermost first, with chains opened up."""
+    for layer in middleware:
+        yield from flatten(layer.layers) if isinstance(layer, Chain) else (layer,)
 
 
 def chain(*middleware: Middleware) -> Middleware:
@@ -44,3 +66,14 @@ def check_middleware(middleware: Iterable[Middleware]) -> None:
             "A middleware chain has more than one Unique, but a job has only one key. "
             "Keep one, with a key function that covers both."
         )
+
+
+def placement(middleware: Iterable[Middleware], call: Call) -> Placement:
+    """Where a call's job goes. The innermost `Route` that names a queue wins."""
+    queue = key = None
+    for layer in flatten(middleware):
+        if isinstance(layer, Route):
+            queue = (layer.queue(call) if callable(layer.queue) else layer.queue) or queue
+        elif isinstance(layer, Unique):
+            key = layer.key(call)
+    return Placement(queue, None if key is None else str(key))

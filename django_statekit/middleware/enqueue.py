@@ -1,11 +1,10 @@
 """Middleware that acts when a job is made: its queue and its unique key."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .call import Call, Middleware, Proceed
-from .layers import flatten
+from .call import Call, Proceed
 
 
 class _AtEnqueue:
@@ -39,14 +38,3 @@ class Unique(_AtEnqueue):
 class Placement:
     queue: str | None = None
     unique_key: str | None = None
-
-
-def placement(middleware: Iterable[Middleware], call: Call) -> Placement:
-    """Where a call's job goes. The innermost `Route` that names a queue wins."""
-    queue = key = None
-    for layer in flatten(middleware):
-        if isinstance(layer, Route):
-            queue = (layer.queue(call) if callable(layer.queue) else layer.queue) or queue
-        elif isinstance(layer, Unique):
-            key = layer.key(call)
-    return Placement(queue, None if key is None else str(key))

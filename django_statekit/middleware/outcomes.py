@@ -35,6 +35,7 @@ class Postponed:
     """A circuit is open: nothing was called, and no attempt is spent."""
 
     delay: timedelta
+    uncertain: bool = False  # only if a middleware went on to a circuit after a call had raised
 
 
 Outcome = Succeeded | Retrying | Failed | Postponed

@@ -13,12 +13,12 @@ from typing import Any
 from asgiref.sync import async_to_sync
 
 from django_statekit import metrics
-from django_statekit.retry import DeadlineExceeded
+from django_statekit.retry import DeadlineExceeded, Permanent, RetryAfter
 from django_statekit.retry.policy import record_failure, record_success
 
 from .call import Call, Middleware, Notes
+from .compose import Chain
 from .errors import CircuitOpen, original
-from .layers import Chain
 from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded
 
 
@@ -41,9 +41,10 @@ def _attempt(fn: Callable[[Call], Any], call: Call, middleware: Sequence[Middlew
         value = Chain(tuple(middleware))(call, partial(_invoke, fn))
     except CircuitOpen as circuit:
         metrics.attempts(call.machine, call.name, "throttles")
+        uncertain = _is_uncertain(call._notes)
         if call.retry.is_overdue(call.clock() - call.started_at + circuit.delay):
-            return _out_of_time(call)
-        return Postponed(circuit.delay)
+            return _out_of_time(call, uncertain)
+        return Postponed(circuit.delay, uncertain)
     except Exception as error:
         outcome = _judge(error, call)
         gave_up = outcome.gave_up if isinstance(outcome, Failed) else None
@@ -53,14 +54,14 @@ def _attempt(fn: Callable[[Call], Any], call: Call, middleware: Sequence[Middlew
     return Succeeded(value)
 
 
-def _out_of_time(call: Call) -> Failed:
+def _out_of_time(call: Call, uncertain: bool = False) -> Failed:
     metrics.attempts(call.machine, call.name, "exhaustions")
     error = DeadlineExceeded(f"Attempt {call.attempt} could not start before the retry deadline.")
-    return Failed(error, gave_up=error)
+    return Failed(error, uncertain, gave_up=error)
 
 
 def _judge(error: Exception, call: Call) -> Retrying | Failed:
-    uncertain = call._notes.may_have_happened
+    uncertain = _is_uncertain(call._notes, original(error))
     if original(error) is call._notes.permanent:
         return Failed(error, uncertain)
     try:
@@ -72,21 +73,34 @@ def _judge(error: Exception, call: Call) -> Retrying | Failed:
     return Failed(error, uncertain, decision)
 
 
+def _is_uncertain(notes: Notes, final: Exception | None = None) -> bool:
+    """Whether the function may have taken effect. Only proof counts as "nothing happened"."""
+
+    def is_proof(error: Exception | None) -> bool:
+        return isinstance(error, Permanent | RetryAfter) or error is notes.permanent
+
+    has_returned_or_still_runs = notes.calls > len(notes.errors)
+    if notes.cut_off or has_returned_or_still_runs:
+        return True
+    # A middleware may turn the function's last error into one that is proof.
+    errors = notes.errors[:-1] if final is not None and is_proof(final) else notes.errors
+    return not all(is_proof(error) or isinstance(error, CircuitOpen) for error in errors)
+
+
 def _invoke(fn: Callable[[Call], Any], call: Call) -> Any:
+    notes = call._notes
+    notes.calls += 1
     try:
         value = fn(call)
-        if inspect.isawaitable(value):
-            value = _finish(value, call)
+        return _finish(value, call) if inspect.isawaitable(value) else value
     except Exception as error:
-        call._notes.may_have_happened |= _timed_out(error)
+        notes.errors.append(error)
+        notes.cut_off |= _timed_out(error)
         raise
-    # If a middleware raises from here on, the effect still needs its compensation.
-    call._notes.may_have_happened = True
-    return value
 
 
 def _timed_out(error: BaseException | None) -> bool:
-    """Whoever stops waiting cannot know what the other side did. HTTP clients wrap the timeout."""
+    """A timeout is never proof, whatever error an HTTP client or the project wraps it in."""
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, TimeoutError):
@@ -121,9 +135,9 @@ async def _within(seconds: float, awaitable: Awaitable[Any], notes: Notes) -> An
             return await awaitable
     except asyncio.CancelledError as error:
         # Not an Exception, so it would take the worker's whole batch with it.
-        notes.may_have_happened = True
+        notes.cut_off = True
         raise RuntimeError(
             "The call was cancelled by something other than its deadline."
         ) from error
     finally:
-        notes.may_have_happened |= timeout.expired()
+        notes.cut_off |= timeout.expired()

@@ -17,6 +17,7 @@ from django_statekit.charts.definition import (
 )
 from django_statekit.charts.names import plain
 from django_statekit.charts.step import Step
+from django_statekit.lifecycle.steps import UndoneByChart
 from django_statekit.machine import Machine
 from django_statekit.middleware import Call, Middleware, Proceed
 from django_statekit.retry import Retry
@@ -124,11 +125,10 @@ def _action_state(part: SagaStep, shared: Invoke, following: str, unwind: str) -
     def act(call: Call) -> Any:
         return part.action(_for_step(call, part.name))
 
-    def undo_late_success(call: Call) -> Any:
-        # An attempt that outlived its timeout may take effect after the chart has compensated.
-        if part.compensation and call.result:
-            return part.compensation(_for_step(call, part.name, call.result["result"]))
-        return None
+    def undo_outside_chart(call: Call) -> Any:
+        """For an attempt that ends after the chart has compensated, or a step left by force."""
+        assert part.compensation
+        return part.compensation(_for_step(call, part.name, call.result and call.result["result"]))
 
     def keep_result(step: Step) -> None:
         step.context.results[part.name] = (step.payload or {}).get("result")
@@ -139,13 +139,14 @@ def _action_state(part: SagaStep, shared: Invoke, following: str, unwind: str) -
     on_error = [To(unwind, do=keep_error)]
     if part.compensation:
         on_error.insert(0, To(_undo_state(part), guard=outcome_unknown, do=keep_error))
-    invoke = replace(
-        shared,
-        fn=act,
+    invoke = UndoneByChart(
+        act,
+        shared.retry,
+        shared.timeout,
         name=part.name,
         on_done=To(following, do=keep_result),
         on_error=on_error,
-        compensate=undo_late_success if part.compensation else None,
+        compensate=undo_outside_chart if part.compensation else None,
         middleware=(_wrap_result, *shared.middleware),
     )
     return State(invoke=invoke)

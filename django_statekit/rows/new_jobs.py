@@ -1,4 +1,4 @@
-"""Turning the work that a step starts and stops into jobs."""
+"""Making the jobs that a step starts, and ending those that it stops."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -11,16 +11,17 @@ from django.db.models import Model
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.nodes import Invocation
 from django_statekit.charts.snapshot import InvocationState, Message, Result
-from django_statekit.charts.storage import dump_context
 from django_statekit.columns import digest, new_id
 from django_statekit.conf import options
 from django_statekit.db.querysets import write_database
-from django_statekit.middleware import DuplicateJob, placement
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.functions import invocation_data, output_data
+from django_statekit.middleware import placement
 from django_statekit.tables import Job
 
 from . import job_changes
 from .bound_machine import BoundMachine, machine_of
-from .job_functions import invocation_callable
+from .job_functions import function_of, next_call
 from .locked_row import LockedRow, require_saved
 from .state_data import StateData, own_data
 
@@ -66,7 +67,7 @@ def update_jobs(
         if name not in before.snapshot.invocations:
             row.writes.drop_job(UUID(job_id))
         elif job := row.job(UUID(job_id)):
-            job_changes.abandon(row.writes, job, row.now)
+            job_changes.store(row.writes, job, rules.abandon(job.state, row.now))
     for name, due in result.timers:
         job = new_job(row, bound, after, Job.Kind.TIMER, name, due)
         jobs[name] = job.id.hex
@@ -87,23 +88,20 @@ def _start(
     invocation: Invocation,
     request: InvocationState,
 ) -> Job:
-    # Every attempt and the compensation get the same arguments, even if the row is deleted.
-    data = request._asdict() | {
-        "context": dump_context(record.snapshot),
-        "compensates": invocation.definition.compensate is not None,
-    }
+    data = invocation_data(bound.machine, invocation.name, request, record.snapshot)
     job = new_job(row, bound, record, Job.Kind.INVOCATION, invocation.name, row.now, data=data)
     job.queue = invocation.definition.queue or ""
     if invocation.middleware or options().middleware:
-        work = invocation_callable(bound, job)
-        placed = placement(work.middleware, work.call(row.db, job, row.instance, row.now))
+        function = function_of(bound, job)
+        call = next_call(row.db, bound, job, function, row.instance, row.now)
+        placed = placement(function.middleware, call)
         job.queue = placed.queue or job.queue
         if placed.unique_key is not None:
             job.unique_key = data["unique_key"] = digest(placed.unique_key)
             if _insert_if_unique(row, job):
                 return job
-            error = DuplicateJob(f'Another live job has the unique key of "{invocation.label}".')
-            vars(job).update(job_changes.failure_of(job, error), unique_key=None)
+            refused = rules.give_up(job.state, row.now, rules.duplicate_error(invocation.label))
+            vars(job).update(refused._asdict(), unique_key=None)
     row.writes.add_job(job)
     return job
 
@@ -122,16 +120,10 @@ def _insert_if_unique(row: LockedRow, job: Job) -> bool:
 def _outgoing(
     row: LockedRow, bound: BoundMachine, record: StateData, result: Result
 ) -> Iterator[Job]:
-    for output in result.outputs:
-        for listener in bound.machine.listeners.get(output.name, {}).values():
-            data = {
-                "event": output.name,
-                "payload": ANY_PAYLOAD.store(output.payload),
-                "context": dump_context(record.snapshot),
-            }
-            job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
-            job.queue = listener.queue or ""
-            yield job
+    for listener, data in output_data(bound.machine, result):
+        job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
+        job.queue = listener.queue or ""
+        yield job
     for message in result.messages:
         data = _addressed(message)
         name = f"{data['machine']} {data['row']}"

@@ -1,4 +1,4 @@
-"""Steps that jobs cause on a locked row: timers, and the results of invocations."""
+"""Steps that jobs cause on a locked row: timers, and the outcomes of calls."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,9 +8,10 @@ from uuid import UUID
 
 from django_statekit import metrics
 from django_statekit.charts.definition import SYSTEM
+from django_statekit.lifecycle.steps import offer_outcome
 from django_statekit.tables import Job
 
-from . import job_changes
+from . import compensations, job_changes
 from .access import identify
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
@@ -91,26 +92,17 @@ def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None
 
 
 def apply_result(row: LockedRow, bound: BoundMachine, job: Job, *, contain: bool) -> None:
-    _run_step(row, job, partial(_finish, row, bound, job), contain)
+    step = compensations.record_on_row if job.kind == Job.Kind.COMPENSATION else _finish
+    _run_step(row, job, partial(step, row, bound, job), contain)
 
 
 def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:
-    machine = bound.machine
-    invocation = machine.chart.invocations[job.name]
-    failed = job.effect != Job.Effect.DONE
-    stored = job.result["error" if failed else "value"]
-    snapshot = row.record(bound).snapshot
-    result = machine.finish(
-        snapshot, job.name, stored, failed=failed, instance=row.instance, now=row.now
-    )
-    if failed and not result.handled:
-        job_changes.fail(row.writes, job, lane=Job.Lane.CALLS)
-        return
-    if not (failed and job.effect):
-        # Otherwise an attempt may have taken effect, so the commit abandons and compensates it.
-        job_changes.finish(row.writes, job, Job.Status.APPLIED)
-    event = invocation.error_event if failed else invocation.done_event
-    write_step(row, bound, result, Cause(event, identify(SYSTEM), stored))
+    snapshot, attempts = row.record(bound).snapshot, job.attempts
+    step = offer_outcome(bound.machine, snapshot, job.name, job.state, row.instance, row.now)
+    job_changes.store(row.writes, job, step.job)
+    if step.result:
+        cause = Cause(step.event, identify(SYSTEM), step.stored_payload, attempts=attempts)
+        write_step(row, bound, step.result, cause)
 
 
 def _run_step(row: LockedRow, job: Job, step: Callable[[], None], contain: bool) -> None:

@@ -41,6 +41,7 @@ class Cause:
     reason: str = ""
     key_hash: str | None = None
     request_hash: str = ""
+    attempts: int | None = None
 
 
 def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause) -> Entry:
@@ -50,7 +51,7 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
     after = _next_record(row, bound, before, result, before.version + 1)
     entry = _entry(row, bound, before, after, result, cause)
     row.writes.add_entry(entry)
-    is_transition = cause.event not in (CREATED, adopt_and_force.ADOPTED)
+    is_transition = cause.event not in (CREATED, adopt_and_force.ADOPTED) and not entry.outcome
     if is_transition and (
         pre_transition.receivers or post_transition.receivers or metrics.is_collecting()
     ):
@@ -157,13 +158,16 @@ def _entry(
         "key_hash": cause.key_hash,
         "request_hash": cause.request_hash,
         "stayed": stayed,
-        "created_at": row.now if settings.USE_TZ else _local(row.now),
+        "attempts": cause.attempts,
+        "created_at": history_time(row.now),
     }
     values["actor_kind"], values["actor_key"], values["actor_label"] = cause.actor
     return Entry.build(row.db, values)
 
 
-def _local(moment: datetime) -> datetime:
+def history_time(moment: datetime) -> datetime:
+    if settings.USE_TZ:
+        return moment
     return timezone.make_naive(moment, timezone.get_default_timezone())
 
 

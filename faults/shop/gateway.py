@@ -21,6 +21,9 @@ def charge(call):
         raise ConnectionError("The gateway is busy.")
     time.sleep(luck / 20)
     ledger.write("charge", order=order, key=call.key, attempt=call.attempt)
+    if order % 25 == 11 and (call.attempt == 1 or order % 2):
+        # Even orders are paid on their next attempt. Odd ones never get an answer.
+        raise ConnectionResetError("The gateway took the money and hung up.")
     if order % 25 == 3:
         # Senders seldom hit this moment, so some customers cancel right here.
         with suppress(EventRefused):

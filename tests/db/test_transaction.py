@@ -14,7 +14,6 @@ from django.db import DatabaseError, IntegrityError, connection, connections, tr
 from django_statekit import EventRefused, Invoke, Machine, State, To
 from django_statekit.db import multi_statement
 from django_statekit.db.parameters import UNCHANGED
-from django_statekit.jobs import worker
 from django_statekit.models import Entry, Job
 from tests.app.models import Thing
 from tests.models.models import TextKey
@@ -131,22 +130,6 @@ def test_the_round_trips_of_a_send(mount, tmp_path, outer, event, key, expected)
     # MySQL cannot stop a write that it has been sent, so the commit goes alone.
     added = (connection.vendor, way()) == ("mysql", "joined")
     assert len(trips) == expected[way()] - spared + added, trips
-
-
-def test_quick_calls_share_their_commits(mount, clock, tmp_path):
-    states = {"a": State(invoke=Invoke(lambda call: None, name="f", on_done="b")), "b": State()}
-    mount(Machine("m", initial="a", states=states))
-    counts = []
-    for rows in (10, 20):
-        Thing.objects.bulk_create(Thing() for _ in range(rows))
-        with round_trips(tmp_path) as trips:
-            worker.run_due("default")
-        counts.append(len(trips))
-    assert not Thing.objects.filter(state="a").exists()
-    each = {"joined": 3, "folded": 5, "one by one": 8}[way()]
-    if connection.vendor != "postgresql":
-        each += 3  # A batch updates its rows and jobs one at a time, and each commit goes alone.
-    assert counts[1] - counts[0] <= 10 * each
 
 
 def test_a_step_holds_its_lock_and_shows_nothing_until_it_commits(row_that):

@@ -76,7 +76,8 @@ def test_every_attempt_gets_the_same_key_and_fresh_values():
     shop.executor.send("count")
     assert (shop.after(19), shop.after(1)) == ("charging", "failed")
     assert seen == [(n + 1, n * 10, 1, "x", seen[0][-1]) for n in range(3)]
-    assert (shop.got, shop.refunds) == ({"type": "OSError", "message": "down"}, [])
+    assert shop.got == {"type": "OSError", "message": "down", "uncertain": True}
+    assert shop.refunded == [None]
 
 
 def test_a_failure_that_nothing_handles_is_visible():
@@ -130,6 +131,33 @@ def test_a_raising_on_done_never_repeats_the_call_and_leaving_compensates():
     assert (shop.after(3600), len(calls), shop.refunded) == ("cart", 1, ["receipt"])
 
 
+def test_a_raising_on_done_is_tried_again_without_another_call():
+    calls, divisors = [], [0, 0, 1]
+    shop = Shop(calls.append, on_done=To("paid", do=lambda step: 1 / divisors.pop(0)))
+    assert (shop.after(2), shop.after(1), len(calls)) == ("charging", "paid", 1)
+
+
+def test_discarding_a_failed_invocation_compensates_it_and_a_resumed_executor_leaves_it():
+    shop = Shop(explode, on_error=())
+    shop.after(600)
+    shop.executor.discard_failed()
+    assert (shop.after(0), shop.refunded) == ("charging", [None])
+    assert not shop.executor.snapshot.invocations
+
+
+def test_retrying_a_job_whose_unique_key_has_been_taken_fails_again():
+    unique = [Unique(lambda call: "one")]
+    first = Shop(explode, retry=ONCE, middleware=unique, on_error=())
+    first.after(0)
+    Shop(explode, first.clock, middleware=unique)
+    first.executor.retry_failed()
+    first.after(0)
+    assert [type(failure.error).__name__ for failure in first.executor.failures] == [
+        "ZeroDivisionError",
+        "DuplicateJob",
+    ]
+
+
 def test_the_late_twin_of_an_applied_success_compensates_nothing():
     def charge(call):
         if call.attempt == 1:
@@ -144,14 +172,14 @@ def test_a_failure_after_an_uncertain_attempt_compensates():
     def charge(call):
         if call.attempt > 1:
             raise Permanent
-        shop.clock.advance(31)
+        raise ConnectionResetError
 
     shop = Shop(charge)
     assert (shop.after(600), shop.got["type"], shop.refunded) == ("failed", "Permanent", [None])
 
 
-@pytest.mark.parametrize(("retry", "refunded"), [(ONCE, [None, "late"]), (THRICE, ["late"])])
-def test_a_success_after_the_timeout_reaches_the_compensation(retry, refunded):
+@pytest.mark.parametrize(("retry", "error"), [(ONCE, "LeaseExpired"), (THRICE, "Permanent")])
+def test_a_success_after_the_timeout_reaches_the_compensation(retry, error):
     def charge(call):
         if call.attempt > 1:
             raise Permanent
@@ -159,7 +187,7 @@ def test_a_success_after_the_timeout_reaches_the_compensation(retry, refunded):
         return "late"
 
     shop = Shop(charge, retry=retry)
-    assert (shop.after(600), shop.refunded) == ("failed", refunded)
+    assert (shop.after(600), shop.got["type"], shop.refunded) == ("failed", error, [None, "late"])
 
 
 def test_a_result_that_cannot_be_stored_fails_and_compensates():
@@ -224,6 +252,9 @@ def test_outputs_are_retried_in_order_and_delay_no_other_listener():
     clock.advance(0)
     assert (slow, quick) == ([0], list(range(1500)))
     clock.advance(timedelta(seconds=20))
+    assert slow == [0, 0, 0]
+    executor.discard_failed()
+    clock.advance(0)
     assert slow == [0, 0, *range(1500)]
     assert failures(executor) == [("output", ZeroDivisionError)]
 

@@ -114,8 +114,10 @@ def test_a_secret_reaches_the_call_but_not_history(charging, clock):
 def test_exhausted_attempts_take_on_error(charging, clock, refunds):
     row = charging(lambda call: 1 / 0)
     clock.advance(DAY)
-    assert row.state_machine.history().last().payload["type"] == "ZeroDivisionError"
-    assert (state(row), Job.objects.get().attempts, refunds) == ("declined", 3, [])
+    entry = row.state_machine.history().get(source="charging")
+    assert (entry.target, entry.attempts) == ("declined", 3)
+    assert (entry.payload["type"], entry.payload["uncertain"]) == ("ZeroDivisionError", True)
+    assert [call.result for call in refunds] == [None]
 
 
 def test_with_no_on_error_an_operator_retries_the_failed_job(charging, clock):
@@ -234,7 +236,7 @@ def test_a_result_that_cannot_be_stored_fails_without_another_call(charging, clo
     row = charging(lambda call: object())
     clock.advance(DAY)
     assert (state(row), len(refunds)) == ("declined", 1)
-    assert row.state_machine.history().last().payload["type"] == "Unstorable"
+    assert row.state_machine.history().get(source="charging").payload["type"] == "Unstorable"
 
 
 def test_unique_refuses_a_second_live_job_and_route_picks_the_queue(charging, clock):

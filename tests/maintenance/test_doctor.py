@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from django_statekit import At, Final, Invoke, Machine, State, To
 from django_statekit.db import clock as database_clock
-from django_statekit.jobs import heartbeat, worker
+from django_statekit.jobs import worker
 from django_statekit.maintenance import doctor
 from django_statekit.management import subcommands
 from django_statekit.models import Job, discard_job
@@ -77,7 +77,7 @@ def test_a_sweep_that_never_ran_shows_once_a_job_has_waited(broker, clock, state
 
 def test_no_sweep_is_expected_without_a_broker(clock, statekit, monkeypatch):
     monkeypatch.setattr(doctor, "has_broker", lambda: False)
-    heartbeat.beat("default", clock.now() - HOUR)
+    worker.record_heartbeat("default", clock.now() - HOUR)
     assert "No problems" in statekit("doctor")
 
 

@@ -2,12 +2,22 @@ import asyncio
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 from asgiref.sync import sync_to_async
 
-from django_statekit.middleware import Failed, Retrying, Succeeded, Timeout, run_attempt
+from django_statekit.middleware import (
+    Failed,
+    FailOn,
+    Recover,
+    Retrying,
+    Succeeded,
+    ThrottleErrors,
+    Timeout,
+    run_attempt,
+)
 from django_statekit.retry import (
     DeadlineExceeded,
     Permanent,
@@ -28,11 +38,13 @@ async def hangs(call):
 def test_outcomes_follow_the_policy():
     error, permanent, slow_down = OSError(), Permanent(), RetryAfter(9)
     assert run_attempt(succeeds, make_call(), []) == Succeeded("ok")
-    assert run_attempt(raises(error), make_call(attempt=2), []) == Retrying(error, timedelta(0, 2))
+    assert run_attempt(raises(error), make_call(attempt=2), []) == Retrying(
+        error, timedelta(0, 2), True
+    )
     assert run_attempt(raises(slow_down), make_call(), []) == Retrying(slow_down, timedelta(0, 9))
     assert run_attempt(raises(permanent), make_call(), []) == Failed(permanent)
     last = run_attempt(raises(error), make_call(attempt=3), [])
-    assert (last.error, type(last.gave_up), last.uncertain) == (error, RetriesExhausted, False)
+    assert (last.error, type(last.gave_up), last.uncertain) == (error, RetriesExhausted, True)
 
 
 def test_the_overall_deadline_is_on_the_drivers_clock():
@@ -118,25 +130,63 @@ def test_a_late_sync_function_has_still_succeeded():
     assert run_attempt(fn, make_call(), [Timeout(1)]) == Succeeded("late")
 
 
+def wrapped_timeout():
+    error = Permanent()
+    error.__cause__ = TimeoutError()
+    return error
+
+
+def fails_before(call, proceed):
+    raise OSError
+
+
+def fails_after(call, proceed):
+    with suppress(Exception):
+        proceed(call)
+    raise OSError
+
+
+def declines(call, proceed):
+    with suppress(KeyError):
+        proceed(call)
+    raise Permanent
+
+
+def calls_twice(call, proceed):
+    with suppress(OSError):
+        proceed(call)
+    return proceed(call)
+
+
+def raises_in_order(*errors):
+    left = list(errors)
+    return lambda call: raises(left.pop(0))(call)
+
+
 @pytest.mark.parametrize(
-    ("seconds", "error", "uncertain"),
-    [(5, TimeoutError(), True), (4, TimeoutError(), True), (5, KeyError(), False)],
+    ("fn", "middleware", "uncertain"),
+    [
+        (raises(ConnectionResetError()), [], True),
+        (raises(KeyError()), [FailOn(OSError)], True),
+        (raises(KeyError()), [Recover()], True),
+        (raises(wrapped_timeout()), [], True),
+        (raises(TimeoutError()), [FailOn(TimeoutError)], True),
+        (succeeds, [fails_after], True),
+        (succeeds, [declines], True),
+        (raises_in_order(OSError(), Permanent()), [calls_twice], True),
+        (raises(OSError()), [calls_twice, ThrottleErrors(failures=1)], True),
+        (raises(Permanent()), [], False),
+        (raises(RetryAfter(1)), [], False),
+        (raises(KeyError()), [FailOn(KeyError)], False),
+        (raises(KeyError()), [FailOn(KeyError), Recover()], False),
+        (raises(KeyError()), [Recover(), FailOn(KeyError)], False),
+        (raises(KeyError()), [declines], False),
+        (raises(Permanent()), [fails_after], False),
+        (succeeds, [fails_before], False),
+    ],
 )
-def test_a_sync_function_reports_a_cut_off_with_timeout_error(seconds, error, uncertain):
-    def fn(call):
-        call.clock.advance(seconds)
-        raise error
-
-    assert run_attempt(fn, make_call(), [Timeout(5)]).uncertain is uncertain
-
-
-def test_a_middleware_that_raises_after_the_effect_leaves_it_uncertain():
-    def broken(call, proceed):
-        return proceed(call).missing
-
-    call = make_call()
-    assert run_attempt(succeeds, call, [broken]).uncertain
-    assert not run_attempt(raises(OSError()), call, [broken]).uncertain
+def test_only_proof_counts_as_nothing_happened(fn, middleware, uncertain):
+    assert run_attempt(fn, make_call(), middleware).uncertain is uncertain
 
 
 def test_cancelled_asks_the_driver():

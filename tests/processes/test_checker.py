@@ -11,7 +11,7 @@ from faults.checker import Evidence, check
 def entry(machine, version, second, event, source, target, payload=None):
     at = datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=second)
     row = {"machine": f"shop.{machine}.state", "object_id": "1", "version": version}
-    step = {"event": event, "source": source, "target": target, "payload": payload}
+    step = {"event": event, "source": source, "target": target, "payload": payload, "attempts": 2}
     return row | step | {"reason": event, "created_at": at, "stored_at": at}
 
 
@@ -33,8 +33,8 @@ def run():
         ],
         ledger=[
             {"kind": "answer", "reason": "pay", "applied": 1},
-            {"kind": "charge", "order": 1, "key": "k"},
-            {"kind": "charge", "order": 1, "key": "k"},
+            {"kind": "charge", "order": 1, "key": "k", "attempt": 1},
+            {"kind": "charge", "order": 1, "key": "k", "attempt": 2},
             *({"kind": "output", "order": 1, "number": number} for number in (1, 2, 1, 3)),
         ],
     )
@@ -59,8 +59,8 @@ def test_a_sound_run_passes(run):
         ("histories", lambda run: run.order[0].update(state="shipped")),
         ("timers", lambda run: run.entry[4].update(created_at=run.entry[3]["created_at"])),
         ("timers", lambda run: run.entry[4].update(stored_at=run.entry[3]["created_at"])),
-        ("money", lambda run: run.ledger.append({"kind": "refund", "order": 1, "key": "k"})),
-        ("money", lambda run: run.ledger.append({"kind": "charge", "order": 1, "key": "new"})),
+        ("money", lambda run: run.ledger[1].update(key="another")),
+        ("calls", lambda run: run.entry[3].update(attempts=3)),
         ("outputs", lambda run: run.ledger.reverse()),
         ("outputs", lambda run: run.ledger.pop()),
         ("messages", lambda run: run.entry[6].update(payload=2)),
@@ -71,3 +71,23 @@ def test_damage_breaks_its_rule(run, rule, damage):
     damage(run)
 
     assert broken_rules(run) == [rule]
+
+
+@pytest.mark.parametrize(
+    ("refunds", "entries", "broken"),
+    [(1, 1, []), (2, 1, []), (1, 0, ["calls"]), (1, 2, ["calls"]), (0, 0, ["money"])],
+)
+def test_a_cancelled_charge_needs_a_refund_and_one_entry_for_it(run, refunds, entries, broken):
+    run.order[0].update(state="cancelled", state_data={"version": 4 + entries})
+    run.depot[0]["state_data"] = {"version": 1, "context": {"count": 0}}
+    run.entry[3:] = [
+        entry("order", 4, 2, "cancel", "charging", "cancelled"),
+        *(
+            entry("order", 5 + n, 3, "statekit.compensate.charge", "cancelled", "cancelled")
+            for n in range(entries)
+        ),
+        run.entry[5],
+    ]
+    run.ledger[-1:] = [{"kind": "refund", "order": 1, "key": "k"}] * refunds
+
+    assert broken_rules(run) == broken

@@ -6,7 +6,8 @@ from django_statekit import SYSTEM
 from django_statekit.db import clock as db_clock
 from django_statekit.jobs import worker
 from django_statekit.recipes import SagaStep, saga
-from django_statekit.retry import Permanent, Retry
+from django_statekit.retry import Permanent, Retry, RetryAfter
+from tests.helpers import events
 from tests.recipes.helpers import DAY, Killed
 
 NAMES = ["pay", "stock", "ship"]
@@ -65,7 +66,7 @@ def test_each_step_of_each_saga_has_its_own_key(run):
     ("failing", "undone"), [("pay", []), ("stock", ["unpay"]), ("ship", ["unstock", "unpay"])]
 )
 def test_only_finished_steps_are_compensated_in_reverse(run, failing, undone):
-    shop = Shop(**{failing: [OSError("down")] * 3})
+    shop = Shop(**{failing: [RetryAfter(1), RetryAfter(1), Permanent("down")]})
     machine = run(shop.saga())
     assert finish(machine) == "failed"
     assert shop.log == [*NAMES[: NAMES.index(failing)], *[failing] * 3, *undone]
@@ -81,7 +82,7 @@ def test_a_step_may_have_no_compensation_and_its_own_retry(run):
     pay, stock, ship = shop.steps()
     steps = [pay, stock[:2], SagaStep(*ship, retry=Retry(attempts=1))]
     assert finish(run(saga(steps=steps))) == "failed"
-    assert shop.log == [*NAMES, "unpay"]
+    assert shop.log == [*NAMES, "unship", "unpay"]
 
 
 def test_functions_may_be_async_and_a_compensation_may_return_anything(run):
@@ -125,7 +126,7 @@ def test_a_killed_compensation_is_run_again(run, victim):
     assert shop.log == [*NAMES, *sorted(["unstock", "unpay", victim], reverse=True)]
 
 
-@pytest.mark.parametrize("faults", [[Killed] * 3, [Killed, OSError, OSError]])
+@pytest.mark.parametrize("faults", [[Killed] * 3, [OSError] * 3, [Killed, OSError, Permanent]])
 def test_a_step_whose_outcome_is_unknown_is_compensated_first_and_once(run, faults):
     shop = Shop(stock=faults.copy())
     assert finish(run(shop.saga())) == "failed"
@@ -150,6 +151,22 @@ def test_a_step_that_succeeds_after_it_was_given_up_is_compensated_again(on_row,
     machine = on_row(saga([("pay", pay, undone.append)], retry=Retry(attempts=1)))
     assert finish(machine) == "failed"
     assert [call.result for call in undone] == [None, "charged at last"]
+
+
+def test_history_has_no_compensation_job_for_what_the_chart_undid(on_row):
+    machine = on_row(Shop(pay=[OSError] * 3).saga())
+    assert finish(machine) == "failed"
+    assert events(machine.driver.row) == ["create", "start", "error", "result"]
+
+
+def test_a_step_that_is_left_by_force_with_an_unknown_outcome_is_compensated(on_row):
+    shop = Shop(pay=[OSError])
+    machine = on_row(shop.saga())
+    machine.send("start")
+    machine.wait(0)
+    machine.driver.row.state_machine.force("failed", actor=SYSTEM, reason="Given up.")
+    machine.wait(DAY)
+    assert (shop.log, shop.calls["unpay"][0].key) == (["pay", "unpay"], shop.calls["pay"][0].key)
 
 
 def test_each_step_has_a_name_of_its_own_for_logs_and_circuits(run):

@@ -1,9 +1,7 @@
-from django_statekit.db import clock
-from django_statekit.jobs.run_calls import Calls
+from django_statekit.jobs.claims import claim_job
+from django_statekit.jobs.run_calls import store_outcome
 
 
 def call_without_applying(job):
-    calls = Calls("default", clock.read("default"))
-    _, claim = calls.claim_first([job.id])
-    calls.call(claim)
-    calls.store()
+    claim = claim_job("default", job.id)
+    store_outcome("default", claim, claim.function.run(claim.call))

@@ -45,7 +45,7 @@ def test_write_a_dump(db):
         with patch.object(models, "calls", None):
             attempt(paying("backing off"))
         with (
-            patch("django_statekit.jobs.run_calls.attempt", side_effect=SystemExit),
+            patch("django_statekit.lifecycle.functions.run_attempt", side_effect=SystemExit),
             pytest.raises(SystemExit),
         ):
             attempt(paying("worker died"))

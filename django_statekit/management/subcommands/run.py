@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from django_statekit.db import clock
-from django_statekit.jobs import heartbeat
 from django_statekit.jobs.databases import candidate_databases
 from django_statekit.jobs.polling import watch as watch_databases
-from django_statekit.jobs.worker import run_due
+from django_statekit.jobs.worker import record_heartbeat, run_due
 
 from . import Console
 from .arguments import add_database, on_databases
@@ -25,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def handle(console: Console, database: str | None, watch: bool, **options: Any) -> None:
     def run_once(db: str) -> None:
         console.say(f'Jobs run on "{db}": {run_due(db):,}.')
-        heartbeat.beat(db, clock.read(db))
+        record_heartbeat(db, clock.read(db))
 
     if not watch:
         on_databases(database, run_once)

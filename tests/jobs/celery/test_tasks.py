@@ -6,7 +6,6 @@ from django.db import Error, OperationalError, connection, transaction
 from django_statekit import tasks
 from django_statekit.db import clock
 from django_statekit.jobs import claims, run_calls, wakeups, worker
-from django_statekit.middleware import Failed, Succeeded
 from django_statekit.models import Job
 from tests.processes.cluster import committed, losing_messages
 from tests.processes.rows import arm, start, state_of
@@ -42,7 +41,7 @@ def test_a_sweep_publishes_what_is_near_even_if_it_was_published_before(publishe
 
 
 def test_a_sweep_publishes_during_a_cool_off(published, settings):
-    wakeups._waker.broker.resting_until = float("inf")
+    wakeups._waker.broker.cool_off_until = float("inf")
     arm(0)
     assert not published
 
@@ -83,27 +82,20 @@ def test_a_backlog_of_calls_is_offered_to_another_worker(published):
 
     tasks.run("default", "calls")
 
-    # Results get a wake-up for each tick that passes while they wait.
-    first, *others = (message["lane"] for message in published)
-    assert (first, set(others)) == ("calls", {"steps"})
+    assert [message["lane"] for message in published] == ["calls"]
     assert {state_of(errand) for errand in errands} == {"done"}
 
 
-@pytest.mark.parametrize("outcome", [Succeeded(None), Failed(ValueError())])
-def test_a_result_has_its_wake_up_before_the_next_claim(published, monkeypatch, outcome):
+def test_a_result_whose_row_is_busy_gets_a_wake_up(published, monkeypatch):
     with losing_messages():
-        start("succeed"), start("succeed")
-    monkeypatch.setattr(run_calls, "attempt", lambda *arguments: outcome)
-    seen, read_row = [], claims._read_row
+        errand = start("succeed")
+    monkeypatch.setattr(run_calls, "run_steps", lambda db, candidates: 0)
 
-    def note_messages(*arguments):
-        seen.append("steps" in [message["lane"] for message in published])
-        return read_row(*arguments)
-
-    monkeypatch.setattr(claims, "_read_row", note_messages)
     tasks.run("default", "calls")
 
-    assert seen == [False, True]
+    assert [message["lane"] for message in published] == ["steps"]
+    tasks.run("default", "steps")
+    assert state_of(errand) == "done"
 
 
 def test_a_task_that_is_out_of_time_hands_on_the_rest(published, monkeypatch):

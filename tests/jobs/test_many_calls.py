@@ -1,4 +1,4 @@
-"""One call's success is stored in the commit that claims the next."""
+"""One worker going through several due calls."""
 
 import sys
 from datetime import timedelta
@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from django_statekit import Invoke, Machine, State
-from django_statekit.jobs import claims, run_calls, worker
+from django_statekit.jobs import claims, worker
 from django_statekit.models import Job
 from tests.app.models import Thing
 
@@ -128,14 +128,3 @@ def test_the_next_rows_deadline_holds(charging, lag, calls):
     charging({0: lambda call: lag(timedelta(seconds=20))}, after={10: "cancelled"})
     worker.DueJobScan("default", "calls").run(job_of(0).due_at)
     assert (states(), calls) == (["cancelled"] * 3, [0])
-
-
-def test_a_success_whose_job_is_busy_waits_for_it(charging, calls, monkeypatch):
-    def skip_it(jobs):
-        return both(jobs.filter(started_at=None))
-
-    both = run_calls._first_due_and_ended
-    monkeypatch.setattr(run_calls, "_first_due_and_ended", skip_it)
-    charging()
-    worker.run_due("default")
-    assert (states(), calls) == (["paid"] * 3, [0, 1, 2])

@@ -1,0 +1,1 @@
+"""A job's life as pure functions. Rows and the executor both store what these return."""

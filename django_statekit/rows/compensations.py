@@ -1,0 +1,62 @@
+"""Writing how a compensation ended into history.
+
+The outcome waits on the job, and the commit that writes its entry also moves the job on. So a
+crash neither loses the entry nor repeats it.
+"""
+
+from datetime import datetime
+from functools import partial
+
+from django_statekit.charts.definition import SYSTEM
+from django_statekit.charts.snapshot import Result
+from django_statekit.db.querysets import all_rows
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.steps import compensation_event
+from django_statekit.signals import compensation_recorded
+from django_statekit.tables import Entry, Job
+
+from . import job_changes
+from .access import identify
+from .bound_machine import BoundMachine
+from .locked_row import LockedRow
+from .pending_writes import PendingWrites
+from .write_step import Cause, history_time, write_step
+
+
+def record_on_row(row: LockedRow, bound: BoundMachine, job: Job) -> None:
+    """The chart is not asked, so no transition can take the entry."""
+    event, payload = compensation_event(job.name), job.result["compensation"]
+    cause = Cause(event, identify(SYSTEM), payload, attempts=job.attempts)
+    job_changes.store(row.writes, job, rules.compensation_recorded(job.state, row.now))
+    entry = write_step(row, bound, Result(row.record(bound).snapshot), cause)
+    details = {"instance": row.instance, "field": bound.name, "entry": entry}
+    row.writes.after_commit(
+        partial(compensation_recorded.send_robust, type(row.instance), **details)
+    )
+
+
+def record_without_row(writes: PendingWrites, job: Job, now: datetime) -> None:
+    """A deleted row's history goes on, unless it has been pruned."""
+    writes.flush()
+    history = all_rows(Entry, writes.db).filter(object_id=job.object_id, run=job.run)
+    history = history.order_by("version")
+    # With no row to lock, its first entry keeps two writers from taking the same version.
+    if history.select_for_update().first() and (last := history.last()):
+        actor = identify(SYSTEM)
+        entry = Entry(
+            machine=job.machine,
+            object_id=job.object_id,
+            run=job.run,
+            version=last.version + 1,
+            event=compensation_event(job.name),
+            source=last.target,
+            target=last.target,
+            payload=job.result["compensation"],
+            attempts=job.attempts,
+            actor_kind=actor.kind,
+            actor_key=actor.key,
+            actor_label=actor.label,
+            created_at=history_time(now),
+        )
+        writes.add_entry(entry)
+    job_changes.store(writes, job, rules.compensation_recorded(job.state, now))
