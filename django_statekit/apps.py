@@ -1,7 +1,6 @@
 from importlib.util import find_spec
 
 from django.apps import AppConfig, apps
-from django.db.models.signals import post_save
 from django.utils.module_loading import import_string
 from django.utils.translation import gettext_lazy as _
 
@@ -15,14 +14,14 @@ class StatekitConfig(AppConfig):
         from .checks import register_checks
         from .conf import options
         from .jobs.wakeups import wake
+        from .models.managers import add_state_methods
         from .rows.bound_machine import machines_of
         from .rows.pending_writes import jobs_scheduled
-        from .rows.raw_saves import set_aside_later_history
 
         register_checks()
         jobs_scheduled.connect(wake)
         for model in filter(machines_of, apps.get_models()):
-            post_save.connect(set_aside_later_history, sender=model)
+            add_state_methods(model)  # again, for managers that were added to a finished class
         tasks.schedule_sweep_everywhere()
         if collector := options().METRICS:
             metrics.set_collector(import_string(collector)())

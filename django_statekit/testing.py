@@ -13,6 +13,7 @@ from django.test.testcases import DatabaseOperationForbidden, TestCase
 from .charts.definition import SYSTEM
 from .db import clock
 from .db.querysets import write_database
+from .db.transaction import callback_count, drop_callbacks
 from .executor.virtual_clock import VirtualClock
 from .jobs import worker
 from .jobs.databases import candidate_databases, is_served
@@ -44,10 +45,10 @@ class _Jobs:
     def run_due(self) -> None:
         for db in self.databases:
             # A test's transaction never commits, but a worker's would have.
-            earlier = len(connections[db].run_on_commit)
+            earlier = callback_count(connections[db])
             with TestCase.captureOnCommitCallbacks(using=db, execute=True):
                 worker.run_round(db)
-            del connections[db].run_on_commit[earlier:]
+            drop_callbacks(connections[db], keep=earlier)
 
 
 @contextmanager

@@ -1,14 +1,13 @@
 """How a machine sits on its model."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
 from django.core.checks import CheckMessage
-from django.db.models import Manager, Model
+from django.db.models import Model
 
-from django_statekit.models import StateField, StateMachineMixin, StateQuerySet
+from django_statekit.models import StateField, StateMachineMixin
 from django_statekit.rows.bound_machine import machines_of
 
 from .messages import Apps, message
@@ -22,7 +21,7 @@ def check_models(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
                 if isinstance(field, StateField) and not field.is_copy:
                     found += _field(model, field)
             if machines_of(model):
-                found += [*_clashes(model), *_managers(model)]
+                found += _clashes(model)
     return found
 
 
@@ -62,26 +61,3 @@ def _clashes(model: type[Model]) -> Iterator[CheckMessage]:
                     "Rename one of them. With db_column, a field keeps its column.",
                     model,
                 )
-
-
-def _managers(model: type[Model]) -> Iterator[CheckMessage]:
-    if not issubclass(model, StateMachineMixin):
-        return
-    for manager in model._meta.managers:
-        is_usual = manager.name in ("objects", model._default_manager.name)
-        if is_usual and not _starts_rows(manager):
-            yield message(
-                "W001",
-                f'The manager "{manager.name}" does not use StateQuerySet, so its bulk_create() '
-                "would not start rows and its querysets have no send().",
-                "Build it with YourManager.from_queryset(StateQuerySet), or make your queryset a "
-                "subclass of StateQuerySet.",
-                model,
-            )
-
-
-def _starts_rows(manager: Manager[Any]) -> bool:
-    # A manager may refuse to work outside a request, as those of multi-tenant apps do.
-    with suppress(Exception):
-        return isinstance(manager.get_queryset(), StateQuerySet)
-    return issubclass(manager._queryset_class, StateQuerySet)

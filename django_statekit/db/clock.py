@@ -1,5 +1,6 @@
 """Deadlines and leases go by the database's clock, the only one that all workers share."""
 
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
@@ -29,6 +30,12 @@ def observe(db: str, reading: datetime) -> datetime:
     now = reading.replace(tzinfo=UTC)
     _offsets[db] = now - datetime.now(UTC)
     return now
+
+
+def running_from(reading: datetime) -> Callable[[], datetime]:
+    """The database's time without asking it again. It lags a little, and is never ahead."""
+    start = time.monotonic()
+    return virtual or (lambda: reading + timedelta(seconds=time.monotonic() - start))
 
 
 def estimate(db: str) -> datetime:

@@ -1,14 +1,15 @@
-"""Connections that take several statements in one round trip, with nobody looking on."""
+"""Sends several statements in one round trip, when no query log or wrapper is installed."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from django.db import IntegrityError, OperationalError
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 
 from django_statekit.conf import options
+
+from .patches import is_patched, is_tested, is_tested_django
 
 _KEPT_CURSORS = 64
 _KEPT_ROWS = 2  # A cursor holds on to its last result.
@@ -28,7 +29,8 @@ class MultiStatementConnection:
         self.driver = connection.connection
         self.zone = connection.timezone
         # Another backend may have work to do for each cursor, such as choosing a tenant.
-        self.is_usable = type(connection).__module__.startswith("django.") and self._can_join()
+        is_djangos = type(connection).__module__.startswith("django.")
+        self.is_usable = is_djangos and is_tested_django() and self._can_join()
         self.has_sent = False
         self._kept: dict[tuple[str, ...], tuple[str, Any]] = {}
 
@@ -43,6 +45,9 @@ class MultiStatementConnection:
                 self._kept.clear()
             self._kept[statements] = text, cursor
         return cursor
+
+    def is_ready(self) -> bool:
+        return True
 
     def can_begin(self) -> bool:
         return True
@@ -61,6 +66,9 @@ class _PostgreSQL(MultiStatementConnection):
     begin, commit, can_cancel = "BEGIN", ("COMMIT",), True
     _IDLE, _ACTIVE, _IN_TRANSACTION = range(3)  # libpq's statuses
 
+    def is_ready(self) -> bool:
+        return not self.driver.pgconn.pipeline_status  # A pipeline takes one statement at a time.
+
     def can_begin(self) -> bool:
         driver = self.driver
         return driver.isolation_level is driver.read_only is driver.deferrable is None
@@ -74,7 +82,9 @@ class _PostgreSQL(MultiStatementConnection):
         cursor = self.driver.cursor_factory
         name = f"{cursor.__module__}.{cursor.__name__}"
         is_default = name == "django.db.backends.postgresql.base.Cursor"
-        return is_default and hasattr(self.driver, "cancel_safe")
+        if not (is_default and hasattr(self.driver, "cancel_safe")):
+            return False
+        return is_tested("psycopg", self.connection.Database.__version__)
 
     def _execute(self, cursor: Any, text: str, parameters: Sequence[Any], count: int) -> None:
         try:
@@ -126,10 +136,12 @@ def multi_statement(connection: Any) -> MultiStatementConnection | None:
     """None where a query log, a wrapper or a patched `cursor()` could tell the difference."""
     if connection.vendor not in _BY_VENDOR or connection.connection is None:
         return None
-    is_patched = getattr(connection.cursor, "__func__", None) is not BaseDatabaseWrapper.cursor
-    if is_patched or connection.execute_wrappers or connection.queries_logged:
+    is_watched = connection.execute_wrappers or connection.queries_logged
+    if is_watched or is_patched(connection, "cursor", "_cursor"):
         return None
-    line: MultiStatementConnection | None = getattr(connection, "statekit_line", None)
-    if not (line and line.driver is connection.connection and line.zone is connection.timezone):
-        line = connection.statekit_multi_statement = _BY_VENDOR[connection.vendor](connection)
-    return line if line.is_usable and options().JOIN_STATEMENTS else None
+    sender: MultiStatementConnection | None = getattr(connection, "statekit_line", None)
+    if not (
+        sender and sender.driver is connection.connection and sender.zone is connection.timezone
+    ):
+        sender = connection.statekit_multi_statement = _BY_VENDOR[connection.vendor](connection)
+    return sender if sender.is_usable and sender.is_ready() and options().JOIN_STATEMENTS else None

@@ -1,6 +1,7 @@
-"""How a column's values reach the database: left out, as a parameter, or many in one."""
+"""How a column's values reach the database: as a parameter, or many in one."""
 
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 from itertools import repeat
 from operator import is_
 from typing import Any
@@ -10,11 +11,11 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from pydantic_core import to_json
 
-from django_statekit.columns import UTCField, ValueField
+from django_statekit.columns import ValueField
 from django_statekit.tables import Job
 
-# The first three stand in the SQL as they are. Leaving out blanks saves converting and parsing.
-NULL, EMPTY, ONE, ARRAY, SCALARS, DOCUMENTS = "NULL", "''", "%s", "array", "scalars", "documents"
+# The first stands in the SQL as it is.
+ONE, ARRAY, SCALARS, DOCUMENTS = "%s", "array", "scalars", "documents"
 
 # Fields that hand values of one type to the driver unchanged, and so need not be asked.
 UNCHANGED: dict[type, type] = {
@@ -26,7 +27,6 @@ UNCHANGED: dict[type, type] = {
     models.PositiveIntegerField: int,
     models.PositiveBigIntegerField: int,
 }
-_TAKE_NULL = {*UNCHANGED, UTCField, ValueField}
 
 
 class Column:
@@ -40,7 +40,6 @@ class Column:
         # Only a state's data field has an owner. What the library stores is already plain JSON.
         is_ours = hasattr(field, "owner") or type(field) is ValueField or field.model is Job
         self.is_plain_json = is_postgresql and self.is_json and is_ours
-        self.takes_null = type(field) in _TAKE_NULL
         self.unchanged = UNCHANGED.get(type(field))
         if is_postgresql and type(field) is models.UUIDField:
             self.unchanged = UUID
@@ -69,6 +68,8 @@ class Column:
             return DOCUMENTS, self.field.get_db_prep_value(values, connection, prepared=True)
         if {self.unchanged, type(None)}.issuperset(map(type, values)):
             return SCALARS, to_json(values, inf_nan_mode="strings").decode()
+        if type(self.field) is models.DateTimeField and all(map(_is_utc, values)):
+            return SCALARS, to_json(values).decode()
         return ARRAY, self.convert(connection, values)
 
 
@@ -85,18 +86,17 @@ def bind(
             form, array = column.many(connection, values)
             arrays.append(array)
         elif type(value) is column.unchanged:
-            if value == "":
-                form = EMPTY
-            else:
-                singles.append(value)
-        elif value is None and column.takes_null:
-            form = NULL
+            singles.append(value)
         elif column.is_plain_json and value is not None:
             singles.append(to_json(column.field.get_prep_value(value)).decode())
         else:
             singles.append(column.field.get_db_prep_save(value, connection))
         forms.append(form)
     return tuple(forms), singles + arrays
+
+
+def _is_utc(value: Any) -> bool:
+    return type(value) is datetime and value.tzinfo is UTC
 
 
 def _is_constant(values: Sequence[Any]) -> bool:

@@ -1,13 +1,20 @@
-"""Querysets that bypass managers, and paging through them with no cursor held open."""
+"""Querysets that bypass managers, paging through them, and looking inside them."""
 
+import pickle
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from tempfile import SpooledTemporaryFile
 from typing import Any, TypeVar
 
-from django.db import router
-from django.db.models import Model, Q, QuerySet
+from django.db import connections, router, transaction
+from django.db.models import Field, Model, Q, QuerySet, Window
+from django.db.models.expressions import Col, RawSQL
+from django.db.models.sql import Query
 
 CHUNK = 500  # rows locked in one transaction
 PAGE = 2000  # rows read in one query
+_KEYS_IN_MEMORY = 1 << 20  # bytes
 
 T = TypeVar("T")
 
@@ -44,10 +51,72 @@ def pages(
 
 
 def key_chunks(rows: QuerySet[Any], key: str = "pk") -> Iterator[Sequence[Any]]:
-    """The queryset's keys in order, each once. Rows added while this runs are not chased."""
-    last = _ascending(rows, key).values_list(key, flat=True).last()
-    for page in () if last is None else pages(rows.filter(**{f"{key}__lte": last}), [key]):
-        yield from chunks(list(dict.fromkeys(found for (found,) in page)))
+    """The queryset's keys in order, each once, as they are before any of them is worked on."""
+    # A subquery keeps ordering and paging out of its windows and its DISTINCT ON.
+    chosen = all_rows(rows.model, rows.db).filter(**{f"{key}__in": rows.values(key)})
+    keys = _ascending(chosen, key).values_list(key, flat=True).iterator(PAGE)
+    with SpooledTemporaryFile(_KEYS_IN_MEMORY) as spool:
+        count = 0
+        # Inside a transaction, a server-side cursor works behind a connection pooler too.
+        with transaction.atomic(using=rows.db, savepoint=False):
+            while chunk := list(islice(keys, CHUNK)):
+                pickle.dump(chunk, spool)
+                count += 1
+        spool.seek(0)
+        yield from (pickle.load(spool) for _ in range(count))
+
+
+def among(rows: QuerySet[Any], field: "Field[Any, Any]", keys: Sequence[Any]) -> QuerySet[Any]:
+    """Narrowed to any number of keys. Not for SQLite, which limits a query's parameters."""
+    connection, values = connections[rows.db], keys
+    if connection.vendor == "postgresql":
+        stored = [field.get_db_prep_value(key, connection) for key in keys]
+        values = RawSQL(f"SELECT UNNEST(%s::{field.rel_db_type(connection)}[])", [stored])  # type: ignore[assignment]
+    return rows.filter(**{f"{field.attname}__in": values})
+
+
+def without_peer_conditions(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """Drop the conditions that compare a row with others of its table, which steps then change."""
+    rows = rows.order_by()
+    query = rows.query
+    query.distinct_fields = ()
+    own = {rows.model._meta.db_table, *(p._meta.db_table for p in rows.model._meta.all_parents)}
+
+    def is_another_use(join: Any) -> bool:
+        is_parent = getattr(getattr(join, "join_field", None), "remote_field", None)
+        return join.table_name in own and not getattr(is_parent, "parent_link", False)
+
+    def reads_peers(node: Any) -> bool:
+        if isinstance(node, Col):
+            return node.alias != query.base_table and is_another_use(query.alias_map[node.alias])
+        if isinstance(node, Query):
+            inner = _walk(node.where, *node.annotations.values())
+            tables = {join.table_name for join in node.alias_map.values()}
+            tables.add(node.model._meta.db_table if node.model else "")
+            return bool(own & tables) or any(isinstance(n, Query) and reads_peers(n) for n in inner)
+        return isinstance(node, Window)
+
+    conditions = query.where.children
+    query.where.children = [c for c in conditions if not any(map(reads_peers, _walk(c)))]
+    return rows
+
+
+@cache
+def sources_of(field: Any) -> "set[Field[Any, Any]]":
+    """The fields that a generated one is worked out from, or else the field itself."""
+    if not field.generated:
+        return {field}
+    resolved = field.expression.resolve_expression(Query(field.model), allow_joins=False)
+    columns = (node.target for node in _walk(resolved) if isinstance(node, Col))
+    return {source for column in columns for source in sources_of(column)}
+
+
+def _walk(*nodes: Any) -> Iterator[Any]:
+    """Each expression and its parts, but not those inside a subquery."""
+    for node in nodes:
+        yield node
+        if hasattr(node, "get_source_expressions"):
+            yield from _walk(*node.get_source_expressions())
 
 
 def _ascending(rows: QuerySet[Any], *key: str) -> QuerySet[Any]:

@@ -44,6 +44,7 @@ class Filter(NamedTuple):
 class _Select:
     before_keys: str
     after_keys: str
+    parameters: list[Any]  # of the columns' own SQL
     attnames: list[str]
     converters: list[tuple[int, list[Any], Any]]
 
@@ -72,7 +73,9 @@ def _compile_select(
     before_keys, after_keys = compiler.as_sql()[0].split(f"IN ({_KEYS})")
     columns = [column for column, _, _ in compiler.select[:-1]]
     converters = [(i, *found) for i, found in compiler.get_converters(columns).items()]
-    return _Select(before_keys, after_keys, [c.target.attname for c in columns], converters)
+    parameters = [value for _, (_, values), _ in compiler.select for value in values]
+    attnames = [column.target.attname for column in columns]
+    return _Select(before_keys, after_keys, parameters, attnames, converters)
 
 
 def select(
@@ -100,11 +103,10 @@ def select(
         field: Any = model._meta.get_field(name)
         values.append(field.get_db_prep_value(value, connection))
     started = time.monotonic()
-    if lock != "none" and connection.vendor == "sqlite" and not begins_immediately(connection):
-        # SQLite has no row locks. A write that matches nothing takes the database's.
-        table, column = map(connection.ops.quote_name, (key.model._meta.db_table, str(key.column)))
-        transaction.write(connection, [f"UPDATE {table} SET {column} = {column} WHERE 0"], [()])
-    rows = transaction.read(connection, plan.before_keys + condition + plan.after_keys, values)
+    if lock != "none":
+        lock_database(db, key.model)
+    sql = plan.before_keys + condition + plan.after_keys
+    rows = transaction.read(connection, sql, [*plan.parameters, *values])
     if not rows or rows[-1][-1] is None:
         now = clock.estimate(db)
     elif time.monotonic() - started > _LONG_WAIT:
@@ -119,6 +121,36 @@ def select(
                 values[index] = convert(values[index], column, connection)
         found.append(model.from_db(db, plan.attnames, values))
     return found, now
+
+
+def lock_database(db: str, model: type[Model]) -> None:
+    """SQLite has no row locks. A write that matches nothing takes the database's.
+
+    It waits for that lock only in a transaction that has not read yet.
+    """
+    connection = connections[db]
+    if connection.vendor == "sqlite" and not begins_immediately(connection):
+        meta = model._meta
+        table, column = map(connection.ops.quote_name, (meta.db_table, str(meta.pk.column)))
+        transaction.write(connection, [f"UPDATE {table} SET {column} = {column} WHERE 0"], [()])
+
+
+def json_number_is(connection: BaseDatabaseWrapper, field: AnyField, key: str) -> str:
+    """A condition with one parameter. The ORM's own lookup would add a third to a save."""
+    column = connection.ops.quote_name(str(field.column))
+    if connection.vendor == "postgresql":
+        return f"({column} ->> '{key}')::bigint = %s"
+    return f"JSON_EXTRACT({column}, '$.{key}') = %s"
+
+
+def holds(db: str, model: type[Model], key: Any, condition: str, value: Any) -> bool:
+    """Whether the row with this key meets a condition on the model's own table."""
+    connection, meta = connections[db], model._meta
+    table, column = map(connection.ops.quote_name, (meta.db_table, str(meta.pk.column)))
+    sql = f"SELECT 1 FROM {table} WHERE {column} = %s AND {condition}"
+    return bool(
+        transaction.read(connection, sql, [meta.pk.get_db_prep_value(key, connection), value])
+    )
 
 
 def begins_immediately(connection: BaseDatabaseWrapper) -> bool:

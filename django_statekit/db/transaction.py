@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from types import FunctionType
 from typing import Any
 
-from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import Atomic
 
 from .multi_statement import MultiStatementConnection, multi_statement
+from .patches import is_patched, is_tested_django
 
 
 class _Savepoint(str):
@@ -18,11 +17,26 @@ class _Savepoint(str):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
-def _is_unpatched() -> bool:
-    """Query caches patch `Atomic`, and must see every block begin and end."""
-    enter, leave = vars(Atomic)["__enter__"], vars(Atomic)["__exit__"]
-    is_plain = type(enter) is type(leave) is FunctionType
-    return is_plain and enter.__globals__ is leave.__globals__ is vars(transaction)
+def _is_as_assumed(connection: BaseDatabaseWrapper) -> bool:
+    """Query caches patch `Atomic`, and tracers the connection. They must see every block."""
+    return (
+        is_tested_django()
+        and not is_patched(Atomic, "__enter__", "__exit__")
+        and not is_patched(connection, "commit", "_commit", "savepoint", "set_autocommit")
+    )
+
+
+def callback_count(connection: BaseDatabaseWrapper) -> int:
+    return len(connection.run_on_commit)
+
+
+def is_callback_pending(connection: BaseDatabaseWrapper, callback: object) -> bool:
+    """False once the savepoint in which it was given to `on_commit` has been rolled back."""
+    return any(each is callback for _, each, _ in reversed(connection.run_on_commit))
+
+
+def drop_callbacks(connection: BaseDatabaseWrapper, keep: int) -> None:
+    del connection.run_on_commit[keep:]
 
 
 class Transaction(Atomic):
@@ -34,7 +48,7 @@ class Transaction(Atomic):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection.alias, savepoint=True, durable=False)
         self.connection = connection
-        self.line: MultiStatementConnection | None = None
+        self.sender: MultiStatementConnection | None = None
         # Each is emptied once it has been sent.
         self.opening = ""
         self.closing: tuple[str, ...] = ()
@@ -43,29 +57,29 @@ class Transaction(Atomic):
         connection = self.connection
         connection.close_if_health_check_failed()
         self.is_outermost = not connection.in_atomic_block and connection.get_autocommit()
-        line = multi_statement(connection) if _is_unpatched() else None
-        if line and self.is_outermost and line.can_begin():
+        sender = multi_statement(connection) if _is_as_assumed(connection) else None
+        if sender and self.is_outermost and sender.can_begin():
             connection.in_atomic_block = connection.commit_on_exit = True
             connection.autocommit = connection.needs_rollback = False
-            self.opening, self.closing = line.begin, line.commit
-        elif line and connection.in_atomic_block and not connection.needs_rollback:
+            self.opening, self.closing = sender.begin, sender.commit
+        elif sender and connection.in_atomic_block and not connection.needs_rollback:
             name = _Savepoint(f"statekit_{len(connection.savepoint_ids)}")
             connection.savepoint_ids.append(name)
             self.opening, self.closing = f"SAVEPOINT {name}", (f"RELEASE SAVEPOINT {name}",)
         else:
             return super().__enter__()
-        self.line = line
+        self.sender = sender
         connection.atomic_blocks.append(self)
         return None
 
     def __exit__(self, *exception: Any) -> None:
-        connection, line = self.connection, self.line
+        connection, sender = self.connection, self.sender
         is_unopened_savepoint = self.opening and not self.is_outermost
-        if not line or (self.closing and not is_unopened_savepoint):
+        if not sender or (self.closing and not is_unopened_savepoint):
             return super().__exit__(*exception)
         connection.atomic_blocks.pop()
         if self.is_outermost:
-            line.note_transaction(False)
+            sender.note_transaction(False)
             connection.in_atomic_block = connection.errors_occurred = False
             connection.autocommit = True
             connection.run_and_clear_commit_hooks()
@@ -73,21 +87,23 @@ class Transaction(Atomic):
             connection.savepoint_ids.pop()
         return None
 
-    def open_with(self, line: MultiStatementConnection, sql: str, parameters: Sequence[Any]) -> Any:
+    def open_with(
+        self, sender: MultiStatementConnection, sql: str, parameters: Sequence[Any]
+    ) -> Any:
         try:
-            return line.send((self.opening, sql), parameters)
+            return sender.send((self.opening, sql), parameters)
         finally:
-            if line.has_sent:
+            if sender.has_sent:
                 self.opening = ""
-                line.note_transaction(True)
+                sender.note_transaction(True)
 
 
 def read(connection: BaseDatabaseWrapper, sql: str, parameters: Sequence[Any]) -> list[Any]:
     block = connection.atomic_blocks[-1] if connection.atomic_blocks else None
-    if isinstance(block, Transaction) and block.line and block.opening:
-        cursor = block.open_with(block.line, sql, parameters)
-    elif block and (line := multi_statement(connection)):
-        cursor = line.send((sql,), parameters)
+    if isinstance(block, Transaction) and block.sender and block.opening:
+        cursor = block.open_with(block.sender, sql, parameters)
+    elif block and (sender := multi_statement(connection)):
+        cursor = sender.send((sql,), parameters)
     else:
         with connection.cursor() as cursor:
             cursor.execute(sql, parameters)
@@ -105,15 +121,15 @@ def write(
     """Run statements that do not depend on each other. `last` may close the `Transaction`."""
     block = connection.atomic_blocks[-1] if connection.atomic_blocks else None
     together = list(chain.from_iterable(parameters))
-    if last and isinstance(block, Transaction) and block.line:
-        if block.line.can_cancel:
-            block.line.send((*statements, *block.closing), together)
+    if last and isinstance(block, Transaction) and block.sender:
+        if block.sender.can_cancel:
+            block.sender.send((*statements, *block.closing), together)
         else:
-            block.line.send(tuple(statements), together)
-            block.line.send(block.closing, ())
+            block.sender.send(tuple(statements), together)
+            block.sender.send(block.closing, ())
         block.closing = ()
-    elif block and (line := multi_statement(connection)):
-        line.send(tuple(statements), together)
+    elif block and (sender := multi_statement(connection)):
+        sender.send(tuple(statements), together)
     elif connection.vendor == "postgresql":
         *others, final = statements
         parts = ", ".join([f"w{n} AS ({sql})" for n, sql in enumerate(others)])

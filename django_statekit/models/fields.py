@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache, partialmethod
+from functools import partialmethod
 from typing import TYPE_CHECKING, Any
 
 from django.db import models
@@ -17,6 +17,8 @@ from django_statekit.charts.snapshot import known_path
 from django_statekit.db.querysets import all_rows, write_database
 from django_statekit.machine import Machine
 from django_statekit.rows.bound_machine import BoundMachine
+from django_statekit.rows.ordinary_saves import KEEP
+from django_statekit.rows.save_row import step_save_of
 from django_statekit.rows.state_data import fresh_data, subclass_label
 
 from .handle import Handle
@@ -28,17 +30,10 @@ if TYPE_CHECKING:
 else:
     _CharField, _Field = models.CharField, object
 
-_KEEP = object()
 _SUFFIX = "_data"
 
 
-@cache
-def _itself(quoted_column: str) -> RawSQL:
-    """Made once, since building an expression is a noticeable part of a save."""
-    return RawSQL(quoted_column, ())
-
-
-class _Guarded(_Field):
+class _MachineColumn(_Field):
     """On UPDATE, sets its column to itself, so that a stale instance cannot turn it back."""
 
     # True for the copy that an audit app puts on a model of its own, which is a plain column.
@@ -57,12 +52,12 @@ class _Guarded(_Field):
         return name, path.replace(f"{__name__}.", "django_statekit.models."), args, kwargs
 
     def get_db_prep_save(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
-        if value is _KEEP:
-            return _itself(connection.ops.quote_name(str(self.column)))
+        if value is KEEP:
+            return RawSQL(connection.ops.quote_name(str(self.column)), ())
         return super().get_db_prep_save(value, connection)
 
 
-class StateDataField(_Guarded, models.JSONField):
+class StateDataField(_MachineColumn, models.JSONField):
     """Added by `StateField`. It holds the version, context and pending work."""
 
     owner: BoundMachine | None = None
@@ -83,12 +78,11 @@ class StateDataField(_Guarded, models.JSONField):
                 data["context"] = context
             attributes[self.attname] = data
             return data
-        if self.owner and self.owner.writing_key in attributes:
-            attributes[self.owner.writing_key] = "written"
+        if _is_written_by_step(model_instance, self.owner):
             return attributes[self.attname]
         if not self.owner:
             self._refuse_edit(model_instance)
-        return _KEEP
+        return KEEP
 
     def _refuse_edit(self, instance: models.Model) -> None:
         """Raise if saving would silently drop a data migration's change to this column."""
@@ -113,7 +107,7 @@ class _StateAttribute(DeferredAttribute):
     def __set__(self, instance: models.Model, value: Any) -> None:
         attributes, field = instance.__dict__, self.field
         if not instance._state.adding:
-            attributes.setdefault(field.loaded_key, attributes.get(field.attname, _KEEP))
+            attributes.setdefault(field.loaded_key, attributes.get(field.attname, KEEP))
         attributes[field.attname] = value
 
     def __delete__(self, instance: models.Model) -> None:
@@ -128,7 +122,7 @@ class _StateAttribute(DeferredAttribute):
             instance.__dict__.pop(self.field.loaded_key, None)
 
 
-class StateField(_Guarded, _CharField):
+class StateField(_MachineColumn, _CharField):
     """Holds the active states of `machine`. In migrations it has no machine."""
 
     descriptor_class = _StateAttribute
@@ -180,7 +174,7 @@ class StateField(_Guarded, _CharField):
 
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
         attributes = vars(model_instance)
-        if add or self.is_copy or (self.bound and self.bound.writing_key in attributes):
+        if add or self.is_copy or _is_written_by_step(model_instance, self.bound):
             attributes.pop(self.loaded_key, None)
             value = plain(super().pre_save(model_instance, add))
             if add and self.bound and isinstance(value, str):
@@ -188,7 +182,7 @@ class StateField(_Guarded, _CharField):
                     known_path(self.bound.machine.chart, path)
             return value
         self.refuse_assignment(model_instance, write_database(model_instance))
-        return _KEEP
+        return KEEP
 
     def refuse_assignment(self, instance: models.Model, db: str) -> None:
         """Raise if saving would silently drop a state that was assigned to a stored row."""
@@ -205,6 +199,10 @@ class StateField(_Guarded, _CharField):
                 f"{self.name}_machine.force(state, actor=..., reason=...) to repair it. In a "
                 "migration, use RenameState or update()."
             )
+
+
+def _is_written_by_step(instance: models.Model, bound: BoundMachine | None) -> bool:
+    return bool((step_save := step_save_of(instance)) and step_save.bound is bound)
 
 
 def _stored(field: models.Field[Any, Any], instance: models.Model, db: str) -> Iterable[Any]:

@@ -1,33 +1,43 @@
-"""The model side of a machine: starting new rows, following deadline fields, and shortcuts."""
+"""The model side of a machine: starting new rows, safe saves, and shortcuts."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from django.db import models, transaction
+from django.db.models.signals import class_prepared, pre_save
+from django.dispatch import receiver
 
 from django_statekit.db.querysets import write_database
+from django_statekit.db.save_hooks import HookedModel, Names, Save
+from django_statekit.rows import baseline, ordinary_saves, raw_saves
 from django_statekit.rows.bound_machine import machine_of, machines_of
-from django_statekit.rows.deadline_fields import follow_save
 from django_statekit.rows.locked_row import row_in_step, run_or_queue
+from django_statekit.rows.save_row import step_save_of
 from django_statekit.rows.write_step import fit_to_chart
 from django_statekit.tables import Entry
 
 from .handle import Handle
-from .queryset import StateQuerySet
+from .managers import StateManager, add_state_methods
 
 
-class StateMachineMixin(models.Model):
+class StateMachineMixin(HookedModel):
     """For any model with a `StateField`. The shortcuts go to the first one."""
 
-    objects = StateQuerySet.as_manager()
-
-    # A step may skip this class's save_base(), which has nothing to do inside one.
-    _save_is_transparent = True
+    if TYPE_CHECKING:
+        # Declared for real, it would displace the manager of any base that comes later.
+        objects: ClassVar[StateManager[Self]]
 
     class Meta:
         abstract = True
+
+    @classmethod
+    def from_db(
+        cls, db: str | None, field_names: Collection[str], values: Collection[Any], **options: Any
+    ) -> Self:
+        instance = super().from_db(db, field_names, values, **options)
+        baseline.note_loaded(instance, field_names, values)
+        return instance
 
     def save_base(
         self,
@@ -38,47 +48,32 @@ class StateMachineMixin(models.Model):
         update_fields: Iterable[str] | None = None,
     ) -> None:
         db = using or write_database(self)
-        save = partial(super().save_base, raw, force_insert, force_update, db, update_fields)
-        if raw:
+        names = None if update_fields is None else frozenset(update_fields)
+        if step_save := step_save_of(self):
+            names = step_save.with_changed(names)
+        elif not raw and self.pk is not None and force_insert is not True:
+            # Before Django's save begins, which an error would leave unusable.
+            ordinary_saves.refuse_assigned_states(self, db, names)
+        save = partial(super().save_base, raw, force_insert, force_update, db, names)
+        if raw or step_save:
             save()
-            return
-        machines, attributes = machines_of(type(self)), vars(self)
-        written = None if update_fields is None else set(update_fields)
-        for bound in machines if self.pk is not None and force_insert is not True else ():
-            if bound.writing_key not in attributes and (not written or bound.name in written):
-                # Before Django's save begins, which an error would leave unusable.
-                bound.field.refuse_assignment(self, db)  # type: ignore[attr-defined]
-        followers = [
-            b
-            for b in machines
-            if b.deadline_fields and (not written or b.deadline_fields & written)
-        ]
-        may_insert = bool(force_insert) or (not written and _may_be_new(self, db))
-        before = (attributes.copy(), self._state.adding, self._state.db) if may_insert else None
-        try:
-            with transaction.atomic(using=db) if may_insert or followers else nullcontext():
+        elif force_insert or (names is None and not ordinary_saves.knows_row(self, db)):
+            _insert(self, db, save)
+        else:
+            if pre_save.has_listeners(type(self)):
+                ordinary_saves.with_current_row(self, db, names, save)
+            else:
                 save()
-                for bound in machines:
-                    data, row = (
-                        attributes.get(bound.data_field.attname),
-                        row_in_step(db, bound, self),
-                    )
-                    if row and row.instance is self and bound.writing_key not in attributes:
-                        row.note_save(written)
-                    # An entry action may save the row that it is starting.
-                    if data and data.get("version") == 0 and not row:
-                        run_or_queue(db, bound, self, partial(fit_to_chart, bound=bound))
-                    elif bound in followers:
-                        follow_save(db, bound, self)
-                before = None
-        except BaseException:
-            if before:
-                # The INSERT was rolled back, so the instance must not think that it has a row.
-                values, self._state.adding, self._state.db = before
-                attributes.update(values)
-            raise
+            _start(self, db)  # If the row had been deleted, Django has inserted it again.
 
     save_base.alters_data = True  # type: ignore[attr-defined]
+
+    def _around_table(
+        self, save: Save, table: type[models.Model], db: str, names: Names, raw: bool
+    ) -> bool:
+        return (raw_saves if raw else ordinary_saves).save_table(self, save, table, db, names)
+
+    _around_update = ordinary_saves.update_table  # type: ignore[assignment]
 
     def refresh_from_db(
         self,
@@ -96,6 +91,13 @@ class StateMachineMixin(models.Model):
         super().refresh_from_db(using, fields, *args, **kwargs)
         for bound in machines:
             vars(self).pop(bound.loaded_key, None)
+        baseline.note_refreshed(self, fields)
+
+    def validate_unique(self, exclude: Collection[str] | None = None) -> None:
+        super().validate_unique(_without_states(self, exclude))
+
+    def validate_constraints(self, exclude: Collection[str] | None = None) -> None:
+        super().validate_constraints(_without_states(self, exclude))
 
     def send(self, event: str, payload: Any = None, **options: Any) -> Entry | None:
         return _first(self).send(event, payload, **options)
@@ -109,15 +111,41 @@ class StateMachineMixin(models.Model):
         return _first(self).can(event, payload, **options)
 
 
+@receiver(class_prepared)
+def _prepare(sender: type[models.Model], **kwargs: Any) -> None:
+    if issubclass(sender, StateMachineMixin):
+        add_state_methods(sender)
+        ordinary_saves.refresh_before_save(sender)
+
+
 def _first(instance: models.Model) -> Handle:
     return Handle(machine_of(type(instance)), instance)
 
 
-def _may_be_new(instance: models.Model, db: str) -> bool:
-    """False only for an instance that still has the key and database that it was loaded with."""
-    if instance._state.adding or instance.pk is None or instance._state.db != db:
-        return True
-    return any(
-        (vars(instance).get(b.data_field.attname) or {}).get("row") != b.object_id(instance)
-        for b in machines_of(type(instance))
-    )
+def _without_states(instance: models.Model, exclude: Collection[str] | None) -> set[str]:
+    """A form excludes the fields that it lacks, which would skip every constraint on a state."""
+    return set(exclude or ()).difference(bound.name for bound in machines_of(type(instance)))
+
+
+def _insert(instance: models.Model, db: str, save: partial[None]) -> None:
+    """Save what may be a new row, and start its machines in the same transaction."""
+    before = vars(instance).copy(), vars(instance._state).copy()
+    try:
+        with transaction.atomic(using=db):
+            save()
+            _start(instance, db)
+            before = ({}, {})  # An error from here on is that of a callback, after the commit.
+    except BaseException:
+        if before[0]:
+            # The INSERT was rolled back, so the instance must not think that it has a row.
+            vars(instance).update(before[0])
+            instance._state.__dict__ = before[1]
+        raise
+
+
+def _start(instance: models.Model, db: str) -> None:
+    for bound in machines_of(type(instance)):
+        data = vars(instance).get(bound.data_field.attname)
+        # An entry action may save the row that it is starting.
+        if data and data.get("version") == 0 and not row_in_step(db, bound, instance):
+            run_or_queue(db, bound, instance, partial(fit_to_chart, bound=bound))

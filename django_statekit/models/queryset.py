@@ -1,7 +1,8 @@
 """Queries and bulk operations on rows with machines."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import timedelta
+from itertools import product
 from typing import Any, Self, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -10,11 +11,11 @@ from django.db.models.fields.json import KeyTransform
 
 from django_statekit.charts.snapshot import known_path
 from django_statekit.db import clock, select_sql
-from django_statekit.db.querysets import all_rows
+from django_statekit.db.querysets import all_rows, among, chunks
 from django_statekit.retry import as_timedelta
+from django_statekit.rows.baseline import is_in, note_saved, note_stored, set_baseline
 from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
 from django_statekit.rows.bulk import BulkResult, fit_all, send_to_all
-from django_statekit.rows.deadline_fields import follow_update
 from django_statekit.rows.send import SendRequest
 from django_statekit.rows.state_data import entered_key
 
@@ -59,22 +60,25 @@ class StateQuerySet(models.QuerySet[M]):
         )
 
     def update(self, **kwargs: Any) -> int:
-        """Also moves the timers that follow an updated field, in the same transaction."""
-        followers = [b for b in machines_of(self.model) if not b.deadline_fields.isdisjoint(kwargs)]
-        if not followers or self.query.is_sliced or self.query.combinator:
+        """Also adopts an updated state and moves deadlines, in the same transaction."""
+        affected = _affected_by(self.model, kwargs)
+        if not affected or self.query.is_sliced or self.query.combinator:
             return super().update(**kwargs)
         self._for_write = True
-        rows = self.using(self.db).order_by()
-        keys = {b: rows.values_list(b.model._meta.pk.attname, flat=True) for b in followers}
-        with transaction.atomic(using=self.db):
-            if connections[self.db].vendor == "sqlite":
-                # It waits for its write lock only in a transaction that has not read yet.
-                select_sql.select(self.db, self.model, self.model._meta.pk, [None], "wait")
-            # The update may take rows out of the filter, and others may join it meanwhile.
-            before = {bound: set(found.all()) for bound, found in keys.items()}
-            count = super().update(**kwargs)
-            for bound, found in keys.items():
-                follow_update(self.db, bound, self.model, sorted(before[bound].union(found)))
+        db, pk = self.db, self.model._meta.pk
+        columns = [pk.attname, *(bound.model._meta.pk.attname for bound in affected)]
+        with transaction.atomic(using=db):
+            select_sql.lock_database(db, self.model)
+            found = list(self.using(db).order_by().values_list(*columns).distinct())
+            rows = self
+            if connections[db].features.has_select_for_update:
+                # A row that joins the filter meanwhile would be updated and not noticed.
+                rows = among(self.using(db), pk, [keys[0] for keys in found])  # type: ignore[assignment]
+            count = super(StateQuerySet, rows).update(**kwargs)
+            for number, bound in enumerate(affected, 1):
+                for _ in fit_all(db, bound, self.model, sorted(keys[number] for keys in found)):
+                    pass
+        self._result_cache = None
         return count
 
     def bulk_create(
@@ -102,17 +106,22 @@ class StateQuerySet(models.QuerySet[M]):
                 update_fields,
                 unique_fields,
             )
+            for instance in instances:
+                note_stored(instance, None, is_whole=False)
             for bound in machines_of(self.model):
                 by_key = {bound.key_of(i): i for i in filter(_has_key, instances)}
                 keys = list(by_key)
                 if newer is not None and len(keys) < len(instances):
                     unstarted = newer.filter(**{f"{bound.data_field.name}__version": 0})
                     keys += unstarted.values_list("pk", flat=True)
+                if update_conflicts and bound in _affected_by(self.model, update_fields or ()):
+                    keys += _conflicting_keys(self.model, self.db, instances, unique_fields)
                 for key, row in fit_all(self.db, bound, self.model, keys):
-                    if isinstance(row, Exception):
-                        raise row
-                    if row and key in by_key:
-                        row.copy_to(by_key[key])
+                    if key in by_key:
+                        instance = by_key[key]
+                        if ignore_conflicts or update_conflicts:
+                            set_baseline(instance, row.first_read)  # Its values may be unsaved.
+                        row.copy_to(instance)
         return instances
 
     def bulk_update(
@@ -120,7 +129,11 @@ class StateQuerySet(models.QuerySet[M]):
     ) -> int:
         fields = list(fields)
         self._refuse_state_fields("bulk_update", fields)
-        return super().bulk_update(objs, fields, *args, **kwargs)
+        instances = list(objs)
+        count = super().bulk_update(instances, fields, *args, **kwargs)
+        for instance in instances:
+            note_saved(instance, self.db, fields, is_whole=False)
+        return count
 
     def _refuse_state_fields(self, method: str, names: Collection[str]) -> None:
         for bound in machines_of(self.model):
@@ -129,6 +142,30 @@ class StateQuerySet(models.QuerySet[M]):
                     f'{method}() cannot write "{bound.name}": only events move a stored row. '
                     "Leave it out, and use send() on a queryset."
                 )
+
+
+def _affected_by(model: type[models.Model], names: Collection[str]) -> list[BoundMachine]:
+    """The machines whose state or deadlines change with these fields."""
+    return [
+        bound
+        for bound in machines_of(model)
+        if any(is_in(field, names) for field in (bound.field, *bound.deadline_sources))
+    ]
+
+
+def _conflicting_keys(
+    model: type[models.Model], db: str, instances: list[Any], unique_fields: Collection[str] | None
+) -> Iterator[Any]:
+    """The rows that an upsert may have updated. An instance's own key need not be its row's."""
+    meta = model._meta
+    groups: list[Any] = [unique_fields]
+    if not unique_fields:  # MySQL takes a conflict on any unique index.
+        groups = [[field.name] for field in meta.concrete_fields if field.unique]
+        groups += [*meta.unique_together, *(each.fields for each in meta.total_unique_constraints)]
+    for names, chunk in product(groups, chunks(instances)):
+        columns = ("pk" if name == "pk" else meta.get_field(name).attname for name in names)  # type: ignore[union-attr]
+        values = {f"{column}__in": [getattr(each, column) for each in chunk] for column in columns}
+        yield from all_rows(model, db).filter(**values).values_list("pk", flat=True)
 
 
 def _has_key(instance: models.Model) -> bool:

@@ -1,5 +1,6 @@
-"""Doing the same work on many locked rows in one transaction."""
+"""Doing the same work on many locked rows, a transaction for each chunk, as a loop would."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -10,14 +11,24 @@ from django.db import IntegrityError, connections
 from django.db.models import Model
 
 from django_statekit.charts.errors import EventRefused
-from django_statekit.db import select_sql
+from django_statekit.db import clock, select_sql
 from django_statekit.db.querysets import chunks
-from django_statekit.db.transaction import Transaction
+from django_statekit.db.save_hooks import may_cache_queries
+from django_statekit.db.transaction import Transaction, callback_count
 from django_statekit.tables import Job
 
 from .bound_machine import BoundMachine
 from .locked_row import LastStepUndone, LockedRow, lock_rows, row_in_step
 from .pending_writes import PendingWrites
+
+LONGEST_HOLD = 0.8  # seconds of work, after which a chunk commits and lets go of its rows
+
+
+@dataclass
+class _Progress:
+    started: list[Any] = field(default_factory=list)  # if work raises, the last is its row
+    put_off: Sequence[Any] = ()
+    stage: str = "working"
 
 
 @dataclass
@@ -43,78 +54,89 @@ class Batch:
 
     def run(self, keys: Sequence[Any]) -> dict[Any, object]:
         """What `work` returned or raised for each row that it was given, by key."""
-        keys = list(dict.fromkeys(keys))
+        outcomes: dict[Any, object] = {}
+        parts: list[Sequence[Any]] = [list(dict.fromkeys(keys))]
+        while parts:
+            if part := parts.pop():
+                parts += reversed(self._try(part, outcomes))
+        return outcomes
+
+    def _try(self, keys: Sequence[Any], outcomes: dict[Any, object]) -> list[Sequence[Any]]:
+        """One transaction. Returns the parts that are left to do."""
+        connection, progress = connections[self.db], _Progress()
         self.alone = len(keys) == 1
-        started: list[Any] = []
-        progress = "working"
-
-        def note_commit() -> None:
-            nonlocal progress
-            progress = "committed"
-
         try:
-            with Transaction(connections[self.db]):
-                connections[self.db].on_commit(note_commit)
-                outcomes = self._run_locked(keys, started)
-                progress = "committing"
+            with Transaction(connection):
+                connection.on_commit(lambda: setattr(progress, "stage", "committed"))
+                found = self._run_locked(keys, progress)
+                progress.stage = "committing"
         except Exception as error:
-            is_deferred_check = progress == "committing" and isinstance(error, IntegrityError)
-            if progress != "working" and not is_deferred_check:
+            is_deferred_check = progress.stage == "committing" and isinstance(error, IntegrityError)
+            if progress.stage != "working" and not is_deferred_check:
                 raise  # The chunk may be committed, so it must not be redone.
-            if connections[self.db].needs_rollback:
+            if connection.needs_rollback:
                 raise  # The database has ended the caller's transaction, earlier chunks and all.
-            if len(keys) == 1:
-                return {keys[0]: error}
-        else:
-            return outcomes
-        # Out here, so that each row's error does not keep the whole chunk alive as its context.
-        parts = _around_last(keys, started) if started else [[key] for key in keys]
-        return {key: outcome for part in parts if part for key, outcome in self.run(part).items()}
+            if self.alone:
+                outcomes[keys[0]] = error
+                return []
+            return _parts(keys, progress.started, singly=isinstance(error, EventRefused))
+        outcomes |= found
+        return [progress.put_off]
 
-    def _run_locked(self, keys: Sequence[Any], started: list[Any]) -> dict[Any, object]:
-        """If a row's work raises, `started` ends with its key. Otherwise it is left empty."""
-        connection, writes = connections[self.db], PendingWrites(self.db)
-        found, now = lock_rows(self.db, self.bound, self.model, keys, self.lock)
+    def _run_locked(self, keys: Sequence[Any], progress: _Progress) -> dict[Any, object]:
+        writes, queries = PendingWrites(self.db), 0
+        found, locked_at = lock_rows(self.db, self.bound, self.model, keys, self.lock)
+        now = clock.running_from(locked_at)
         instances = dict(zip(map(self.bound.key_of, found), found, strict=True))
         del found  # Each row is let go after its turn, which spares the garbage collector.
         keys = self.prepare(list(instances)) if instances else []
         jobs = self._lock_jobs(keys)
-        changes = 0
 
-        def flush_first(execute: Callable[..., Any], sql: str, *args: Any) -> Any:
+        def flush_first(execute: Callable[..., Any], *query: Any) -> Any:
             # A guard or action that queries must see the rows before its own as they now are.
-            nonlocal changes
+            nonlocal queries
             if not writes.is_own_query:
                 writes.flush()
-                changes += not str(sql).startswith(("SELECT", "SAVEPOINT", "RELEASE"))
-            return execute(sql, *args)
+                queries += 1
+            return execute(*query)
 
-        outcomes = {}
-        with connection.execute_wrapper(flush_first):
-            for key in keys:
-                started.append(key)
-                row = LockedRow(self.bound, key, instances.pop(key), now, writes)
+        outcomes, is_cached = {}, may_cache_queries()
+        stop_at = time.monotonic() + LONGEST_HOLD
+        with writes.connection.execute_wrapper(flush_first):
+            for number, key in enumerate(keys):
+                if number and time.monotonic() > stop_at:
+                    progress.put_off = keys[number:]
+                    break
+                progress.started.append(key)
+                row = LockedRow(self.bound, key, instances.pop(key), now(), writes)
                 row.jobs = jobs.pop(key, {})
-                if changes:
-                    row.reload()  # The change may have been to this row.
-                    if not self.prepare([key]):
-                        continue
-                before = (changes, len(connection.run_on_commit))
+                if is_cached:
+                    writes.flush()  # A cached answer would never reach `flush_first`.
+                if queries and not self._read_again(row):
+                    continue
+                before = (queries, callback_count(writes.connection))
                 try:
-                    outcome = self._work_or_queue(row)
+                    outcomes[key] = self._work_or_queue(row)
                 except LastStepUndone as undone:
-                    outcome = undone.error
+                    outcomes[key] = undone.error
                 except EventRefused as refusal:
-                    is_clean = before == (changes, len(connection.run_on_commit))
-                    if row.stepped or not is_clean:
+                    if row.stepped or before != (queries, callback_count(writes.connection)):
                         raise
-                    outcome = refusal.with_traceback(None)
-                outcomes[key] = outcome
-        started.clear()
+                    outcomes[key] = refusal.with_traceback(None)
+        progress.started.clear()
         writes.flush()
         return outcomes
 
-    def _lock_jobs(self, keys: list[Any]) -> dict[Any, dict[UUID, Job | None]]:
+    def _read_again(self, row: LockedRow) -> bool:
+        """Any query of the project's may have changed this row. False if it is now to be left."""
+        try:
+            row.reload()
+        except self.model.DoesNotExist:  # type: ignore[attr-defined]
+            return False
+        with row.writes.own_queries():
+            return bool(self.prepare([row.key]))
+
+    def _lock_jobs(self, keys: Sequence[Any]) -> dict[Any, dict[UUID, Job | None]]:
         named = {key: self.job_ids(key) or () for key in keys} if self.job_ids else {}
         ids = list(chain.from_iterable(named.values()))
         found = select_sql.select(self.db, Job, Job._meta.pk, ids, "wait")[0] if ids else []
@@ -129,10 +151,15 @@ class Batch:
             return self.work(row)
 
 
-def _around_last(keys: Sequence[Any], started: list[Any]) -> list[list[Any]]:
-    """The rows that went well, the one that raised, and the rest in halves in case more do."""
-    culprit, passed = started[-1], set(started[:-1])
-    before = [key for key in keys if key in passed]
-    rest = [key for key in keys if key not in passed and key != culprit]
+def _parts(keys: Sequence[Any], started: list[Any], *, singly: bool) -> list[Sequence[Any]]:
+    """The rows that went well, the one that raised, and the rest in halves in case more do.
+
+    Refusals are seldom alone, so after one the rest go singly.
+    """
+    if not started:
+        return [[key] for key in keys]
+    *passed, culprit = started
+    seen = set(started)
+    rest = [key for key in keys if key not in seen]
     half = len(rest) // 2
-    return [before, [key for key in keys if key == culprit], rest[:half], rest[half:]]
+    return [passed, [culprit], *([[key] for key in rest] if singly else [rest[:half], rest[half:]])]

@@ -8,6 +8,7 @@ from django.apps import apps
 from django.db.models import Field, Model
 
 from django_statekit.charts.definition import At
+from django_statekit.db.querysets import sources_of
 from django_statekit.machine import Machine
 
 
@@ -25,9 +26,8 @@ class BoundMachine:
         self.label = f"{self.model._meta.label_lower}.{self.name}"
         delays = (timer.delay for timer in machine.chart.timers.values())
         self.deadline_fields = frozenset(delay.field for delay in delays if isinstance(delay, At))
-        # Keys in an instance's __dict__.
+        # A key in an instance's __dict__.
         self.loaded_key: str = field.loaded_key  # type: ignore[attr-defined]
-        self.writing_key = f"_{self.name}_writing"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BoundMachine":
         return self
@@ -39,6 +39,11 @@ class BoundMachine:
         while (link := model._meta.pk.remote_field) and link.parent_link:
             model = link.model._meta.concrete_model or link.model
         return model
+
+    @property
+    def deadline_sources(self) -> "set[Field[Any, Any]]":
+        """The fields whose values move an `At` deadline, through a generated field or not."""
+        return _sources(self.model, self.deadline_fields)
 
     def key_of(self, instance: Model) -> Any:
         """The row's primary key in the table that holds the state."""
@@ -58,6 +63,12 @@ class BoundMachine:
         except LookupError:
             return self.model
         return model if issubclass(model, self.model) else self.model
+
+
+@cache
+def _sources(model: type[Model], names: frozenset[str]) -> "set[Field[Any, Any]]":
+    fields = (field for field in model._meta.concrete_fields if field.name in names)
+    return {source for field in fields for source in sources_of(field)}
 
 
 @cache

@@ -8,13 +8,13 @@ from django.db.models import Model, QuerySet
 
 from django_statekit import metrics
 from django_statekit.charts.errors import EventRefused
-from django_statekit.db.querysets import key_chunks
+from django_statekit.db.querysets import key_chunks, without_peer_conditions
 
 from .batches import Batch
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
 from .send import SendRequest
-from .write_step import fit_to_chart
+from .write_step import fit_unless_stranded
 
 
 @dataclass
@@ -35,13 +35,13 @@ def send_to_all(
     rows = rows.all()
     rows._for_write = True  # type: ignore[attr-defined]
     rows = rows.using(rows.db)
-    key = bound.model._meta.pk.attname
+    key, recheck = bound.model._meta.pk.attname, without_peer_conditions(rows)
 
     def still_matching(locked: list[Any]) -> list[Any]:
-        if not rows.query.where:
+        if not recheck.query.where:
             return locked
-        between = rows.filter(**{f"{key}__gte": locked[0], f"{key}__lte": locked[-1]})
-        matching = set(between.values_list(key, flat=True).order_by())
+        between = recheck.filter(**{f"{key}__gte": locked[0], f"{key}__lte": locked[-1]})
+        matching = set(between.values_list(key, flat=True))
         return [row_key for row_key in locked if row_key in matching]
 
     batch = Batch(rows.db, bound, rows.model, request.deliver, still_matching)
@@ -62,11 +62,15 @@ def send_to_all(
 
 def fit_all(
     db: str, bound: BoundMachine, model: type[Model], keys: Sequence[Any]
-) -> Iterator[tuple[Any, LockedRow | Exception]]:
-    """Start or repair rows. Yields each key with its row as it was left, or with its error."""
+) -> Iterator[tuple[Any, LockedRow]]:
+    """Start or adopt rows and move their deadlines. Yields each key with its row as it was left."""
 
     def work(row: LockedRow) -> LockedRow:
-        fit_to_chart(row, bound)
+        fit_unless_stranded(row, bound)
         return row
 
-    return Batch(db, bound, model, work).run_in_chunks(keys)
+    for key, outcome in Batch(db, bound, model, work).run_in_chunks(keys):
+        if isinstance(outcome, Exception):
+            raise outcome
+        if outcome:  # or else it is queued behind a step of that row
+            yield key, outcome

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
@@ -14,12 +14,11 @@ from django.db.models import Model
 
 from django_statekit.charts.refusals import subject
 from django_statekit.db import select_sql
-from django_statekit.db.transaction import Transaction
+from django_statekit.db.transaction import Transaction, is_callback_pending
 from django_statekit.tables import Job
 
-from . import state_data
+from . import baseline, state_data
 from .bound_machine import BoundMachine
-from .changed_fields import ChangedFields
 from .pending_writes import PendingWrites
 from .state_data import StateData
 
@@ -115,6 +114,14 @@ def row_in_step(db: str, bound: BoundMachine, instance: Model) -> LockedRow | No
     return None
 
 
+def locked_row_of(instance: Model) -> LockedRow | None:
+    """The row whose step has this very object as `step.instance`."""
+    for row in _stepping.get():
+        if row.instance is instance:
+            return row
+    return None
+
+
 def require_saved(bound: BoundMachine, instance: Model) -> Any:
     """The row's key."""
     key = bound.key_of(instance)
@@ -137,17 +144,16 @@ class LockedRow:
         self.now = now
         self.writes = writes
         self.db = writes.db
-        self.saved: set[str] = set()  # attributes that steps have written
         self.queued: list[tuple[object, Callable[[LockedRow], object]]] = []
-        self.machines = {bound}
         self.draining = False
         self.stepped = False
         self._take(instance)
+        self.first_read = baseline.baseline_of(instance)
 
     def _take(self, instance: Model) -> None:
         self.instance = instance
-        self.is_stale = False
-        self.watch = ChangedFields(instance)
+        self.is_stale = False  # whether the project's code may have written the row by a queryset
+        baseline.note_locked(instance)
         self.records: dict[BoundMachine, StateData] = {}
         self.jobs: dict[UUID, Job | None] = {}
 
@@ -163,7 +169,6 @@ class LockedRow:
 
     def record(self, bound: BoundMachine) -> StateData:
         if bound not in self.records:
-            self.machines.add(bound)
             self.records[bound] = state_data.read(bound, self.instance)
         return self.records[bound]
 
@@ -183,7 +188,7 @@ class LockedRow:
 
     def run_next(self) -> None:
         marker, work = self.queued.pop(0)
-        if any(hook is marker for _, hook, _ in reversed(connections[self.db].run_on_commit)):
+        if is_callback_pending(connections[self.db], marker):
             self.reload()
             try:
                 work(self)
@@ -191,14 +196,9 @@ class LockedRow:
                 raise undone.error from undone.error.__cause__  # Queued work fails with its step.
 
     def reload_if_stale(self) -> None:
-        """Call before a step. An earlier one's actions may have written the row by a queryset."""
+        """Call before a step."""
         if self.is_stale:
             self.reload()
-
-    def note_save(self, names: Collection[str] | None) -> None:
-        """An action saved the locked instance itself, so its step must not save that again."""
-        fields = self.watch.accept(names)
-        self.saved.update(field.attname for field in fields)
 
     def reload(self) -> None:
         with self.writes.own_queries():
@@ -209,14 +209,12 @@ class LockedRow:
     def savepoint(self) -> Iterator[None]:
         """If the block raises, undo it and keep the steps before it."""
         self.writes.flush()
-        saved = self.saved.copy()
         try:
             with transaction.atomic(using=self.db):
                 yield
                 self.writes.flush()
         except Exception:
             self.writes.clear()
-            self.saved = saved
             if not self.is_lost():
                 self.reload()
             raise
@@ -226,10 +224,6 @@ class LockedRow:
         return connections[self.db].needs_rollback
 
     def copy_to(self, caller: Model) -> None:
-        """Give the caller's instance the state and the fields that steps saved, and no more."""
-        for bound in self.machines:
-            for field in (bound.field, bound.data_field):
-                vars(caller)[field.attname] = getattr(self.instance, field.attname)
-            vars(caller).pop(bound.loaded_key, None)
-        for attname in self.saved:
-            setattr(caller, attname, getattr(self.instance, attname))
+        """Bring the caller's instance up to date. Its own edits stay, where no step has written."""
+        written = baseline.changed_fields(self.instance, since=self.first_read)
+        baseline.merge(caller, self.instance, is_whole=not self.is_stale, overwrite=written)

@@ -12,6 +12,7 @@ from django.db.models import Model
 from django.dispatch import Signal
 
 from django_statekit.db import write_sql
+from django_statekit.db.save_hooks import is_save_observed
 from django_statekit.logs import log_error
 from django_statekit.tables import Entry, Job
 
@@ -35,17 +36,22 @@ class PendingWrites:
         self.db = db
         self.connection = connections[db]
         self.is_own_query = False  # as against one of a guard, action or receiver
-        self.watched: dict[type[Model], bool] = {}
+        self._observed: dict[type[Model], bool] = {}
         self.clear()
 
     def clear(self) -> None:
-        self.stamp: datetime | None = None  # for auto_now fields
         self._changes: dict[tuple[type[Model], Any], dict[str, Any]] = {}
         self._entries: list[Entry] = []
         self._jobs: dict[UUID, Job] = {}
         self._dropped: set[UUID] = set()
         self._wakes: set[Wake] = set()
         self._callbacks: list[Callable[[], object]] = []
+
+    def is_save_observed(self, model: type[Model]) -> bool:
+        """Asked once for a whole batch."""
+        if model not in self._observed:
+            self._observed[model] = is_save_observed(model)
+        return self._observed[model]
 
     def change(self, model: type[Model], key: Any, values: dict[str, Any]) -> None:
         self._changes.setdefault((model, key), {}).update(values)

@@ -1,42 +1,58 @@
 """Writing a step to its row, so that the rest of the project sees an ordinary save."""
 
-from collections.abc import KeysView
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
-from itertools import chain
-from operator import methodcaller
 from typing import Any
 
-from django.db.models import DateTimeField, Model
-from django.db.models.signals import post_save, pre_save
+from django.db.models import Model, QuerySet
 
+from django_statekit.db.querysets import sources_of
+from django_statekit.db.save_hooks import Names, Update, take_related_keys
 from django_statekit.db.select_sql import AnyField
 
-from .bound_machine import BoundMachine
-from .changed_fields import ChangedFields, is_expression
-from .pending_writes import PendingWrites
-from .raw_saves import set_aside_later_history
+from .baseline import changed_fields, is_expression, is_in, note_stored
+from .bound_machine import BoundMachine, machines_of
+from .locked_row import LockedRow
 
-_SAVE_METHODS = frozenset({"save", "save_base", "_save_table", "_do_update"})
+
+@dataclass
+class StepSave:
+    """A step's call to `save()`, which alone may write its machine's columns."""
+
+    row: LockedRow
+    bound: BoundMachine
+    names: frozenset[str]
+    has_written_state: bool = False
+
+    def with_changed(self, names: Names) -> frozenset[str]:
+        """Add what the project's `save()` and receivers have worked out from the new state."""
+        self.names = self.names.union(
+            names or (), (f.name for f in changed_fields(self.row.instance))
+        )
+        return self.names
+
+    def update(self, update: Update, rows: QuerySet[Any], values: dict[AnyField, Any]) -> Any:
+        changed = changed_fields(self.row.instance)
+        wanted = {f: v for f, v in values.items() if f in changed or is_in(f, self.names)}
+        self.has_written_state |= self.bound.data_field in wanted
+        with self.row.writes.own_queries():
+            return update(rows, wanted)
+
+
+_saving: ContextVar[tuple[StepSave, ...]] = ContextVar("statekit_saving", default=())
+
+
+def step_save_of(instance: Model) -> StepSave | None:
+    for step_save in _saving.get():
+        if step_save.row.instance is instance:
+            return step_save
+    return None
 
 
 @cache
 def _stamped_fields(model: type[Model]) -> list[AnyField]:
     return [field for field in model._meta.concrete_fields if getattr(field, "auto_now", False)]
-
-
-def _is_watched(model: type[Model]) -> bool:
-    """Whether anything could tell a compiled UPDATE from a call to save()."""
-    receivers = chain(*pre_save._live_receivers(model), *post_save._live_receivers(model))
-    if any(receiver is not set_aside_later_history for receiver in receivers):
-        return True
-    return not all(map(methodcaller("isdisjoint", _SAVE_METHODS), _namespaces(model)))
-
-
-@cache
-def _namespaces(model: type[Model]) -> list[KeysView[str]]:
-    """Live views, so that a save() which is patched in later is noticed."""
-    bases = (vars(base) for base in model.__mro__ if base is not Model)
-    return [names.keys() for names in bases if "_save_is_transparent" not in names]
 
 
 @cache
@@ -50,78 +66,65 @@ def _plain_fields(model: type[Model]) -> frozenset[AnyField]:
 
 
 def save_step(
-    bound: BoundMachine,
-    watch: ChangedFields,
-    writes: PendingWrites,
-    value: str,
-    data: Any,
-    *,
-    quiet: bool,
-) -> list[str]:
-    """Write the state and the fields that actions changed, and return those fields' attributes.
+    row: LockedRow, bound: BoundMachine, value: str, data: Any, is_transition: bool
+) -> None:
+    """Write the machine's columns, and the fields that actions changed.
 
-    A `quiet` step is no save at all, unless it changes something that the project can see.
+    Anything but a transition is no save at all, unless it changes what the project can see.
     """
-    instance = watch.instance
+    instance, writes = row.instance, row.writes
     model, attributes = type(instance), vars(instance)
-    if vars(instance._state).get("fields_cache"):
-        # Picks up the key of a related object that was saved after it was assigned.
-        instance._prepare_related_fields_for_save("save")  # type: ignore[attr-defined]
-    changed = watch.changes()
-    quiet = quiet and not changed and attributes[bound.field.attname] == value
+    take_related_keys(instance)
+    changed = changed_fields(instance)
+    is_save = is_transition or changed or attributes[bound.field.attname] != value
     attributes[bound.field.attname], attributes[bound.data_field.attname] = value, data
     attributes.pop(bound.loaded_key, None)
     columns = {bound.field.name: value, bound.data_field.name: data}
-    key = bound.key_of(instance)
-    if quiet:
-        writes.change(bound.model, key, columns)
-        return []
-
-    fields, computed = _stamped_fields(model), []
-    if changed:
-        fields = list(dict.fromkeys(changed + fields))
-        computed = [f for f in changed if is_expression(instance, f)]
-    if (watched := writes.watched.get(model)) is None:
-        watched = writes.watched[model] = _is_watched(model)
-    if watched or computed or not _plain_fields(bound.model).issuperset(fields):
-        if not _save(bound, instance, writes, [*columns, *(field.name for field in fields)]):
-            # The project's save() left the state out, and history must not outrun the row.
-            writes.change(bound.model, key, columns)
-        fields = fields + watch.changes()
+    fields = list(dict.fromkeys(changed + _stamped_fields(model))) if is_save else []
+    needs_orm = any(is_expression(attributes.get(field.attname)) for field in changed)
+    needs_orm |= not _plain_fields(bound.model).issuperset(fields)
+    if is_save and (needs_orm or writes.is_save_observed(model)):
+        row.is_stale = True
+        is_written = _save(row, bound, [*columns, *(field.name for field in fields)])
     else:
+        is_written = False
         for field in fields:
-            columns[field.name] = _value_to_save(field, instance, writes)
-        writes.change(bound.model, key, columns)
-    if changed:
-        computed += [f for f in model._meta.concrete_fields if f.generated]
-        computed += [field for field in changed if field.name in bound.deadline_fields]
-    if computed:
-        writes.flush()
-        instance.refresh_from_db(using=writes.db, fields=[field.attname for field in computed])
-    if changed or computed:
-        watch.restart()
-    else:
-        watch.note_stamps()
-    return [field.attname for field in fields + computed]
+            columns[field.name] = field.pre_save(instance, False)
+    # Also if the project's save() never called Django's: history must not outrun the row.
+    if not is_written:
+        writes.change(bound.model, bound.key_of(instance), columns)
+        note_stored(instance, columns, is_whole=False)
+        if changed or _generated_fields(model):
+            read_computed(row)
 
 
-def _value_to_save(field: AnyField, instance: Model, writes: PendingWrites) -> Any:
-    if type(field) is not DateTimeField or not field.auto_now:
-        return field.pre_save(instance, False)
-    # Rows that are written together share a time, which is then converted and sent once.
-    if (stamp := writes.stamp) is None:
-        stamp = writes.stamp = field.pre_save(instance, False)
-    setattr(instance, field.attname, stamp)
-    return stamp
+def read_computed(row: LockedRow) -> None:
+    """After a write, load the values that only the database knows, or that it may have rounded."""
+    instance, attributes = row.instance, vars(row.instance)
+    machines, generated = machines_of(type(instance)), _generated_fields(type(instance))
+    fields = [f for f in instance._meta.concrete_fields if is_expression(attributes.get(f.attname))]
+    if generated or any(bound.deadline_fields for bound in machines):
+        changed = changed_fields(instance, since=row.first_read)
+        fields += [f for f in changed if any(f.name in b.deadline_fields for b in machines)]
+        changed += [bound.field for bound in machines] + _stamped_fields(type(instance))
+        fields += [field for field in generated if not sources_of(field).isdisjoint(changed)]
+    if fields:
+        with row.writes.own_queries():
+            instance.refresh_from_db(using=row.db, fields=[field.attname for field in fields])
 
 
-def _save(bound: BoundMachine, instance: Model, writes: PendingWrites, names: list[str]) -> bool:
-    """Call save() with the state columns unguarded, and say whether it wrote them."""
-    writes.flush()
-    attributes = vars(instance)
-    attributes[bound.writing_key] = "asked"
+@cache
+def _generated_fields(model: type[Model]) -> list[AnyField]:
+    return [field for field in model._meta.concrete_fields if field.generated]
+
+
+def _save(row: LockedRow, bound: BoundMachine, names: list[str]) -> bool:
+    """Call save(), and say whether it wrote the machine's columns."""
+    row.writes.flush()
+    step_save = StepSave(row, bound, frozenset(names))
+    token = _saving.set((step_save, *_saving.get()))
     try:
-        instance.save(using=writes.db, update_fields=names)
-        return bool(attributes[bound.writing_key] == "written")
+        row.instance.save(using=row.db, update_fields=names)
     finally:
-        del attributes[bound.writing_key]
+        _saving.reset(token)
+    return step_save.has_written_state

@@ -17,6 +17,7 @@ from django_statekit.db.querysets import write_database
 from django_statekit.tables import Entry
 
 from . import access
+from .baseline import changed_fields
 from .bound_machine import BoundMachine
 from .locked_row import LastStepUndone, LockedRow, is_in_step, run_or_queue
 from .timers_and_results import catch_up
@@ -130,4 +131,8 @@ def send(instance: Model, request: SendRequest) -> Entry | None:
         return run_or_queue(write_database(instance), request.bound, instance, request.deliver)
     except EventRefused as refusal:
         metrics.refusal(request.bound.machine.name, refusal.code)
+        if refusal.code == "guard_failed" and (edits := changed_fields(instance)):
+            names = ", ".join(field.name for field in edits)
+            advice = f"Guards see the stored row, and this instance has unsaved edits: {names}."
+            refusal.args = (f"{refusal} {advice} Save it first.",)
         raise

@@ -11,8 +11,10 @@ from django_statekit.charts.snapshot import Snapshot
 
 from .bound_machine import BoundMachine
 
+# A number that is new with each write. Unlike the version, it is not used again after a rollback.
+STAMP = "stamp"
 # What `to_data` writes beside the snapshot. Any other key is kept as it is stored.
-_ROW_KEYS = frozenset({"run", "row", "version", "entered", "model", "jobs"})
+_ROW_KEYS = frozenset({"run", "row", "version", "entered", "model", "jobs", STAMP})
 
 
 @dataclass(slots=True)
@@ -73,6 +75,7 @@ def to_data(bound: BoundMachine, record: StateData) -> dict[str, Any]:
     data = storage.dump(record.snapshot)
     data["run"], data["row"] = record.run, record.object_id
     data["version"], data["entered"] = record.version, record.entered
+    data[STAMP] = int.from_bytes(os.urandom(6))
     if record.model:
         data["model"] = record.model
     if record.jobs:

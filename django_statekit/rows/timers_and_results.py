@@ -75,10 +75,14 @@ def timer_job(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> 
     return job
 
 
-def restore_timers(row: LockedRow, bound: BoundMachine) -> None:
-    """Give the row every timer that its chart has for it, and each of them a job."""
+def restore_timer_jobs(row: LockedRow, bound: BoundMachine) -> None:
     for due, name in row.record(bound).snapshot.pending_timers():
         timer_job(row, bound, name, due)
+
+
+def restore_timers(row: LockedRow, bound: BoundMachine) -> None:
+    """Give the row every timer that its chart has for it, and each of them a job."""
+    restore_timer_jobs(row, bound)
     fit_to_chart(row, bound)
 
 

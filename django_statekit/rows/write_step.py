@@ -18,10 +18,12 @@ from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.snapshot import Result
 from django_statekit.charts.values import conceal, decode
 from django_statekit.columns import new_id
+from django_statekit.db import select_sql
 from django_statekit.signals import post_transition, pre_transition
 from django_statekit.tables import Actor, Entry
 
 from .access import NOBODY
+from .baseline import changed_fields
 from .bound_machine import BoundMachine, machines_of
 from .locked_row import LockedRow
 from .new_jobs import update_jobs
@@ -48,6 +50,7 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
     """Write a step, then apply the events that its actions sent to the same row."""
     instance, before = row.instance, row.record(bound)
     row.stepped = True
+    is_deleted = _is_deleted(row)
     after = _next_record(row, bound, before, result, before.version + 1)
     entry = _entry(row, bound, before, after, result, cause)
     row.writes.add_entry(entry)
@@ -56,22 +59,49 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
         pre_transition.receivers or post_transition.receivers or metrics.is_collecting()
     ):
         _announce(row, bound, entry)
-    if instance.pk is None:
+    if is_deleted:
         row.records[bound] = after  # An action deleted the row. Its history and outputs remain.
         return entry
     machines = machines_of(type(instance))
     for each in machines:
         each.field.refuse_assignment(instance, row.db)  # type: ignore[attr-defined]
-    _write(row, bound, after, quiet=not is_transition)
+    _write(row, bound, after, is_transition=is_transition)
     for each in machines:
-        # The save may have given a followed field its value.
-        if each.deadline_fields and (each is bound or each.deadline_fields & row.saved):
-            with suppress(Stranded):
-                fit_to_chart(row, each)
-    row.is_stale |= cause.event != adopt_and_force.ADOPTED
+        # The save may have given a deadline's field its value.
+        if each.deadline_fields and (
+            each is bound or changed_fields(instance, each.deadline_sources, row.first_read)
+        ):
+            fit_unless_stranded(row, each)
+    row.is_stale |= is_transition or (cause.event == CREATED and _starts_with_actions(bound))
     if row.queued and not row.draining:
         _drain(row)
     return entry
+
+
+def _is_deleted(row: LockedRow) -> bool:
+    """Raises if an action has instead turned the locked instance into another row."""
+    instance, pk = row.instance, row.bound.model._meta.pk
+    if instance.pk is not None and row.bound.key_of(instance) == row.key:
+        return False
+    if instance.pk is None:
+        with row.writes.own_queries():
+            if not select_sql.select(row.db, type(instance), pk, [row.key], "none")[0]:
+                return True
+    raise ValueError(
+        f"An action changed the key of step.instance, which is {type(instance).__name__} "
+        f"{row.key}, so the step was undone. To make a new row, change a copy: "
+        "clone = copy.copy(step.instance)."
+    )
+
+
+def _starts_with_actions(bound: BoundMachine) -> bool:
+    initial = bound.machine.configurations.initial
+    return initial.has_always or any(node.entry or node.kind == "final" for node in initial.nodes)
+
+
+def fit_unless_stranded(row: LockedRow, bound: BoundMachine) -> None:
+    with suppress(Stranded):
+        fit_to_chart(row, bound)
 
 
 def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
@@ -100,7 +130,12 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
         event = CREATED if record.inserted and not record.version else adopt_and_force.ADOPTED
         write_step(row, bound, result, Cause(event, NOBODY))
     elif result.snapshot.timers != snapshot.timers:
-        _write(row, bound, _next_record(row, bound, record, result, record.version), quiet=True)
+        _write(
+            row,
+            bound,
+            _next_record(row, bound, record, result, record.version),
+            is_transition=False,
+        )
 
 
 def _next_record(
@@ -124,10 +159,10 @@ def _next_record(
     return after
 
 
-def _write(row: LockedRow, bound: BoundMachine, record: StateData, *, quiet: bool) -> None:
+def _write(row: LockedRow, bound: BoundMachine, record: StateData, *, is_transition: bool) -> None:
     data = to_data(bound, record)
     row.records[bound] = record
-    row.saved.update(save_step(bound, row.watch, row.writes, record.value, data, quiet=quiet))
+    save_step(row, bound, record.value, data, is_transition)
 
 
 def _entry(

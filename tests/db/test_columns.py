@@ -7,7 +7,7 @@ import pytest
 from django.core.files.base import ContentFile
 
 from django_statekit import Machine, State, To
-from django_statekit.rows.changed_fields import ChangedFields
+from django_statekit.rows.baseline import changed_fields, note_stored
 
 from .models import Mixed
 
@@ -108,9 +108,9 @@ def test_an_edit_to_a_value_that_is_also_a_buffer_is_noticed():
             return f"Typed({self.kind})"
 
     row = Mixed(blob=Typed(b"x"))
-    watch = ChangedFields(row)
+    note_stored(row, None, is_whole=False)
     row.blob.kind = "image"
-    assert [field.name for field in watch.changes()] == ["blob"]
+    assert [field.name for field in changed_fields(row)] == ["blob"]
 
 
 @dataclass
@@ -121,15 +121,16 @@ class Card:
 @pytest.mark.parametrize("holder", [lambda card: card, lambda card: {"cards": [card]}])
 def test_an_edit_that_a_values_repr_hides_is_noticed(holder):
     card = Card("old")
-    watch = ChangedFields(Mixed(document=holder(card)))
-    assert watch.changes() == []
+    row = Mixed(document=holder(card))
+    note_stored(row, None, is_whole=False)
+    assert changed_fields(row) == []
     card.token = "new"
-    assert [changed.name for changed in watch.changes()] == ["document"]
+    assert [changed.name for changed in changed_fields(row)] == ["document"]
 
 
 def test_reading_a_file_field_does_not_make_it_a_change():
     row = Mixed(file="a.txt")
     assert row.file.name == "a.txt"
-    watch = ChangedFields(row)
+    note_stored(row, None, is_whole=False)
     row.text = "new"
-    assert [changed.name for changed in watch.changes()] == ["text"]
+    assert [changed.name for changed in changed_fields(row)] == ["text"]

@@ -2,7 +2,9 @@ import uuid
 from datetime import timedelta
 from importlib.util import find_spec
 
+from django.contrib.auth.models import AbstractUser
 from django.db import models
+from django.db.models.query_utils import DeferredAttribute
 from django.utils.translation import gettext_lazy as _
 
 from django_statekit import At, Final, Machine, State, To
@@ -136,6 +138,85 @@ class OwnLabel(StateMachineMixin, models.Model):
 
     def get_state_display(self):
         return "mine"
+
+
+class Listing(Base):
+    """Works a field out from its state and another field."""
+
+    stock = models.IntegerField(default=1)
+    visible = models.BooleanField(default=False)
+
+    def save(self, *args, **kwargs):
+        self.visible = self.state == "open" and self.stock > 0
+        super().save(*args, **kwargs)
+
+
+class KeptAside(DeferredAttribute):
+    def __get__(self, instance, cls=None):
+        return self if instance is None else instance.kept_aside
+
+    def __set__(self, instance, value):
+        instance.kept_aside = value
+
+
+class AsideField(models.IntegerField):
+    descriptor_class = KeptAside
+
+
+class WrappedField(models.IntegerField):
+    def select_format(self, compiler, sql, params):
+        return f"COALESCE({sql}, %s)", [*params, 7]
+
+
+class OddFields(Base):
+    aside = AsideField(default=0)
+    wrapped = WrappedField(null=True)
+
+
+class Booking(StateMachineMixin, models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    state = StateField(billing_machine)
+    code = models.CharField(max_length=20, unique=True)
+    agreed_at = models.DateTimeField(null=True)
+    extended_to = models.DateTimeField(null=True)
+    due_at = models.GeneratedField(
+        expression=models.functions.Coalesce("extended_to", "agreed_at"),
+        output_field=models.DateTimeField(null=True),
+        db_persist=True,
+        null=True,
+    )
+
+
+class OneDraft(Base):
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["note"], condition=models.Q(state="new"), name="one_new"
+            )
+        ]
+        required_db_features = ["supports_partial_indexes"]
+
+
+class Member(Base, AbstractUser):
+    groups = user_permissions = None
+
+
+if find_spec("model_utils"):
+    from model_utils.fields import MonitorField
+    from model_utils.models import SoftDeletableModel
+
+    class SoftAfter(Base, SoftDeletableModel):
+        moved_at = MonitorField(monitor="state", null=True, default=None)
+
+    class SoftBefore(SoftDeletableModel, Base):
+        pass
+
+
+if find_spec("djmoney"):
+    from djmoney.models.fields import MoneyField
+
+    class Priced(Base):
+        price = MoneyField(max_digits=8, decimal_places=2, default_currency="EUR")
 
 
 if find_spec("simple_history"):

@@ -47,7 +47,7 @@ def test_matches_agrees_with_the_row_even_one_older_than_a_state(
     seconds = [None, "door_2", "door_2.x", "door_2.x.deep", "door_2.x.deeper", "door_2.y"]
     values = ["|".join(prefix + p for p in (a, b) if p) for a in doors for b in seconds] + others
     for value in values:
-        Thing.objects.filter(pk=Thing.objects.create().pk).update(state=value)
+        Thing._base_manager.filter(pk=Thing.objects.create().pk).update(state=value)
     rows = list(Thing.objects.all())
     for path in filter(None, machine.chart.nodes):
         expected = {row.state for row in rows if row.state_machine.matches(path)}

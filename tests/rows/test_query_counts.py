@@ -56,7 +56,7 @@ def test_bulk_create(rows):
 
 def test_a_bulk_send(rows):
     create(rows)
-    assert count_queries(Thing.objects.filter(state="a").send, "go") == expected(5, 7, 8)
+    assert count_queries(Thing.objects.filter(state="a").send, "go") == expected(4, 6, 7)
     assert Thing.objects.filter(state="b").count() == rows
 
 
