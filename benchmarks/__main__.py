@@ -24,6 +24,8 @@ BENCHMARKS = {
     "invocations": ("workers.invocations", "postgresql"),
     "latency": ("workers.latency", "postgresql"),
     "loading": ("many_rows.loading", "postgresql"),
+    "saving": ("many_rows.saving", "postgresql"),
+    "saving-sqlite": ("many_rows.saving", "sqlite"),
     "scale": ("scale.growth", "postgresql"),
     "features": ("features.everything", "postgresql"),
     "memory": None,

@@ -5,9 +5,10 @@ from contextlib import nullcontext
 from functools import partial
 
 from django.contrib.auth.models import User
+from django.db import transaction
 
 from .app import fsm
-from .app.models import FsmOrder, Order, PlainOrder
+from .app.models import Dossier, FsmOrder, Order, PlainDossier, PlainOrder
 from .harness import analyze, empty_tables, interleave, report, require, scaled, timed
 from .sends import make, next_price, receiving_saves
 
@@ -64,10 +65,37 @@ def harder_bulk():
             report(work, *beside_a_loop(rows, *senders, 3, failures))
 
 
+def beside_plain_models():
+    """Rows of each kind, with the model that has a machine and its plain twin."""
+    lines = [{"sku": f"A-{number}", "price": "9.50", "count": number} for number in range(20)]
+    for kind, model, plain, values in [
+        ("", Order, PlainOrder, {}),
+        (", with 1 KB of JSON", Dossier, PlainDossier, {"document": {"lines": lines}}),
+    ]:
+        empty_tables()
+        model.objects.bulk_create(model(**values) for _ in range(scaled(10_000)))
+        yield kind, {"ours": model, "plain": plain}
+
+
 def loading():
-    empty_tables()
-    make(Order, 10_000)
-    models = {"ours": Order, "plain": PlainOrder}
-    load = {n: partial(timed, lambda m: list(m.objects.all()), m) for n, m in models.items()}
-    times = interleave(load, 21)
-    report("Loading 10,000 rows", times["ours"] * 1000, "no mixin", times["plain"] * 1000, 0.83)
+    for kind, models in beside_plain_models():
+        load = {n: partial(timed, lambda m: list(m.objects.all()), m) for n, m in models.items()}
+        times = {name: seconds * 1000 for name, seconds in interleave(load, 21).items()}
+        report(f"Loading 10,000 rows{kind}", times["ours"], "no mixin", times["plain"])
+
+
+def saving():
+    def sample(model, outer):
+        def save_all():
+            for row in rows:
+                row.total += 1
+                row.save()
+
+        rows = list(model.objects.order_by("pk")[:100])
+        with outer():
+            return timed(save_all) / len(rows) * 1000
+
+    for kind, models in beside_plain_models():
+        for where, outer in [("", nullcontext), (", in a transaction", transaction.atomic)]:
+            times = interleave({n: partial(sample, m, outer) for n, m in models.items()}, 21)
+            report(f"save(){kind}{where}", times["ours"], "no mixin", times["plain"])

@@ -93,6 +93,32 @@ class PlainOrder(Columns):
         db_table = Order._meta.db_table
 
 
+class Documented(Columns):
+    document = models.JSONField(default=dict)
+
+    class Meta:
+        abstract = True
+
+    def save(self, **options):
+        self.customer = self.customer.strip()
+        super().save(**options)
+
+
+class Dossier(StateMachineMixin, Documented):
+    """Saves cost more with a field that can be edited in place, and an overridden `save()`."""
+
+    state = StateField(machine)
+
+
+class PlainDossier(Documented):
+    state = models.CharField(max_length=255)
+    state_data = models.JSONField(null=True)
+
+    class Meta:
+        managed = False
+        db_table = Dossier._meta.db_table
+
+
 class FsmOrder(Columns):
     state = FSMField(default="a", db_index=True)
 

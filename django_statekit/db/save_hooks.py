@@ -49,7 +49,7 @@ class HookedModel(Model):
         save = partial(save_table, raw, cls, force_insert, force_update, using)
         return self._around_table(save, cls, using, update_fields, raw)
 
-    def _do_update(  # type: ignore[override]
+    def _do_update(
         self, base_qs: Any, using: Any, pk_val: Any, values: Any, update_fields: Any, *rest: Any
     ) -> Any:
         do_update = super()._do_update

@@ -29,7 +29,7 @@ def add_state_methods(model: type[models.Model]) -> None:
     meta.local_managers = []
     for original in managers:
         manager: Any = copy(original)
-        manager.__class__ = _manager_class(type(original))
+        manager.__class__ = _manager_class(manager.__class__)
         manager._set_creation_counter()  # Django takes the first for the default.
         model.add_to_class(manager.name or "objects", manager)
     meta._expire_cache()  # type: ignore[attr-defined]
@@ -46,7 +46,7 @@ def _manager_class(base: Any) -> Any:
 
         def get_queryset(self, *args: Any, **kwargs: Any) -> Any:
             rows = super().get_queryset(*args, **kwargs)
-            rows.__class__ = _queryset_class(type(rows))
+            rows.__class__ = _queryset_class(rows.__class__)
             return rows
 
         def __eq__(self, other: Any) -> bool:

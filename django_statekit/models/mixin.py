@@ -71,7 +71,8 @@ class StateMachineMixin(HookedModel):
     def _around_table(
         self, save: Save, table: type[models.Model], db: str, names: Names, raw: bool
     ) -> bool:
-        return (raw_saves if raw else ordinary_saves).save_table(self, save, table, db, names)
+        save_table = raw_saves.save_table if raw else ordinary_saves.save_table
+        return save_table(self, save, table, db, names)
 
     _around_update = ordinary_saves.update_table  # type: ignore[assignment]
 

@@ -15,7 +15,7 @@ from django.core.files import File
 from django.db import transaction
 from django.db.models import BinaryField, FileField, JSONField, Model
 
-from django_statekit.charts.codecs import IMMUTABLE
+from django_statekit.charts.values import IMMUTABLE
 from django_statekit.db.save_hooks import overrides
 from django_statekit.db.select_sql import AnyField
 

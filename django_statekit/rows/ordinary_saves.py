@@ -45,7 +45,7 @@ def refresh_before_save(model: type[Model]) -> None:
         return
 
     def inherited(self: Model, *args: Any, **kwargs: Any) -> Any:
-        return super(model, self).save(*args, **kwargs)  # type: ignore[arg-type,misc]
+        return super(model, self).save(*args, **kwargs)  # type: ignore[misc]
 
     own = vars(model).get("save", inherited)
 

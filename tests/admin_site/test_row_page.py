@@ -107,7 +107,7 @@ def test_a_stranded_row_says_so_and_can_be_forced(admin_client):
 @pytest.mark.parametrize("value", ["", "cart"])
 def test_a_row_that_never_started_takes_an_event(admin_client, value):
     order = Order.objects.create()
-    Order.objects.update(state=value, state_data=None)
+    Order._base_manager.update(state=value, state_data=None)
     assert "has not started" in text(admin_client.get(url(order)))
     press(admin_client, order, "checkout")
     assert state(order) == "awaiting_payment"

@@ -129,7 +129,7 @@ def test_a_compensation_follows_its_state_after_the_row_is_gone(mount, clock, mi
 )
 def test_only_the_exact_path_moves(migrate, old, new, value, expected):
     Thing.objects.create()
-    Thing.objects.update(state=value, state_data=None)
+    Thing._base_manager.update(state=value, state_data=None)
     migrate(RenameState("thing", old, new))
     assert Thing.objects.values_list("state", "state_data").get() == (expected, None)
     assert Thing.objects.filter(state_data__isnull=True).exists()

@@ -254,7 +254,9 @@ def test_a_refusal_says_that_guards_see_the_stored_row():
     with pytest.raises(EventRefused, match=r"The cart is empty\.$"):
         order.send("checkout")
     order.items = 2
-    with pytest.raises(EventRefused, match=r"Guards see the stored row.* unsaved edits: items") as e:
+    with pytest.raises(
+        EventRefused, match=r"Guards see the stored row.* unsaved edits: items"
+    ) as e:
         order.send("checkout")
     assert e.value.reason == "The cart is empty."
 

@@ -35,12 +35,12 @@ def test_state_shows_what_is_open_and_what_is_due(api, clock, order):
 def test_the_etag_changes_when_a_guard_does(api, order):
     headers = {"If-None-Match": api.get("/orders/1/state/")["ETag"]}
     assert api.get("/orders/1/state/", headers=headers).status_code == 304
-    Order.objects.update(items=0)
+    Order._base_manager.update(items=0)
     assert api.get("/orders/1/state/", headers=headers).json()["events"] == []
 
 
 def test_a_row_that_has_not_started(api, order):
-    Order.objects.update(state="", state_data=None)
+    Order._base_manager.update(state="", state_data=None)
     state = api.get("/orders/1/state/").json()
     assert (state["state"], state["version"]) == ("cart", 0)
     assert api.get("/orders/1/history/").json() == {"results": [], "next": None, "pruned": 0}
