@@ -15,10 +15,9 @@ from .rows.bound_machine import (
     machines_of,
 )
 from .rows.bulk import BulkResult, send_to_all
-from .rows.locked_row import LockedRow, run_or_queue
-from .rows.send import REASON_LENGTH, SendRequest
-from .rows.state_data import entered_key, own_data
-from .rows.timers_and_results import catch_up
+from .rows.locked_row import lock_keys
+from .rows.send import REASON_LENGTH, SendRequest, fire_overdue_timers
+from .rows.state_data import entry_time, own_data, run_of
 
 __all__ = [
     "DISCARDED",
@@ -27,25 +26,25 @@ __all__ = [
     "BoundMachine",
     "BulkResult",
     "JobRefused",
-    "LockedRow",
     "SendRequest",
     "access",
     "all_machines",
     "all_rows",
     "candidate_databases",
-    "catch_up",
     "clock",
     "discard_job",
-    "entered_key",
+    "entry_time",
+    "fire_overdue_timers",
     "is_served",
     "key_chunks",
+    "lock_keys",
     "machine_by_label",
     "machine_of",
     "machines_of",
     "own_data",
     "public_events",
     "retry_job",
-    "run_or_queue",
+    "run_of",
     "send_to_all",
     "stuck",
     "write_database",

@@ -1,8 +1,7 @@
-"""A list action for each event: confirm, send in chunks, and sum up."""
+"""A list action for each event: confirm, send in chunks, and report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.contrib import messages
@@ -19,35 +18,22 @@ from django_statekit.charts.errors import EventRefused, Stranded
 from django_statekit.facade import (
     BoundMachine,
     BulkResult,
-    LockedRow,
     SendRequest,
-    access,
     machines_of,
     send_to_all,
 )
 from django_statekit.logs import log_error
-from django_statekit.tables import Entry
 
-from . import pages, wording
+from . import formatting, pages
+from .buttons import may_send
 from .forms import EventForm
-from .permissions import may_send
 
 _EXAMPLES = 5
 _CAUSES = 8
 
 
-@dataclass(slots=True, kw_only=True)
-class _AdminSendRequest(SendRequest):
-    allows: Callable[[Model], bool]
-
-    def deliver(self, row: LockedRow) -> Entry:
-        if not self.allows(row.instance):
-            raise access.not_permitted(self.bound.machine, self.event, self.actor, row.instance)
-        return SendRequest.deliver(self, row)
-
-
-class Leftovers:
-    """Counts the rows that an action passed over by cause, and keeps a few keys for each."""
+class SkippedRows:
+    """Counts the rows that an action skipped, by cause, and keeps a few keys for each."""
 
     def __init__(self) -> None:
         self.counts: Counter[tuple[int, str]] = Counter()
@@ -106,7 +92,7 @@ class SendAction:
                 button=label,
                 note=_("Any that cannot take the event are left as they are."),
             )
-        send_request = _AdminSendRequest(
+        send_request = SendRequest(
             self.bound,
             self.event,
             form.payload,
@@ -114,28 +100,28 @@ class SendAction:
             key=pages.click_key(request),
             reason=form.cleaned_data["reason"],
             external=True,
-            allows=lambda row: may_send(admin, request, machine, self.event, row),
+            allows=partial(may_send, admin, request, machine, self.event),
         )
-        leftovers = Leftovers()
+        skipped = SkippedRows()
 
-        def tally(result: BulkResult) -> None:
+        def note_skipped(result: BulkResult) -> None:
             for key, refusal in result.refused.items():
-                leftovers.add(key, _cause(refusal))
+                skipped.add(key, _cause(refusal))
             for key, error in result.failed.items():
                 log_error(f'"{self.event}" raised on {self.bound.label} {key}', error)
-                leftovers.add(key, wording.failure(error), messages.ERROR)
+                skipped.add(key, formatting.failure(error), messages.ERROR)
             # Memory stays flat however many rows refuse.
             result.refused.clear()
             result.failed.clear()
 
-        applied = send_to_all(rows, send_request, tally).applied
+        applied = send_to_all(rows, send_request, note_skipped).applied
         said = {"event": label, "count": applied, "rows": model_ngettext(admin.opts, applied)}
         admin.message_user(
             request,
             _("“%(event)s” was applied to %(count)d %(rows)s.") % said,
             messages.SUCCESS if applied else messages.WARNING,
         )
-        leftovers.report(admin, request)
+        skipped.report(admin, request)
         return None
 
 
@@ -148,4 +134,4 @@ def _cause(refusal: EventRefused) -> str:
         "guard_failed": _("A guard refused it."),
         "not_permitted": _("You do not have permission."),
     }
-    return wording.first_line(refusal.reason or causes.get(refusal.code, str(refusal)))
+    return formatting.first_line(refusal.reason or causes.get(refusal.code, str(refusal)))

@@ -13,7 +13,7 @@ from django.http import HttpRequest, HttpResponse
 
 from django_statekit.presentation import whole_number
 
-from . import pages, wording
+from . import formatting, pages
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -25,22 +25,22 @@ CAP = 10_000
 _MOST_ROWS = 2**62  # A database refuses a larger limit.
 
 
-class Capped(int):
+class CappedCount(int):
     """A count that stopped one past its limit. It reads "10,000+"."""
 
     is_capped = True
 
     def __str__(self) -> str:
-        return f"{wording.number(self - 1)}+"
+        return f"{formatting.number(self - 1)}+"
 
 
 def count_up_to(rows: QuerySet[Any], limit: int) -> int:
     count = rows.order_by()[: limit + 1].count()
-    return Capped(count) if count > limit else count
+    return CappedCount(count) if count > limit else count
 
 
 def total(counts: list[int]) -> int:
-    return next((count for count in counts if isinstance(count, Capped)), sum(counts))
+    return next((count for count in counts if isinstance(count, CappedCount)), sum(counts))
 
 
 def count_values(rows: QuerySet[Any], column: str) -> list[tuple[Any, int]]:
@@ -48,7 +48,7 @@ def count_values(rows: QuerySet[Any], column: str) -> list[tuple[Any, int]]:
 
 
 def count_values_up_to_cap(rows: QuerySet[Any], column: str) -> Iterator[tuple[Any, int]]:
-    """Walks the column's index in strides of `CAP`, and jumps past the value that ends each."""
+    """Counts `CAP` rows of the column's index at a time, and skips the rest of a common value."""
     if rows.model._meta.get_field(column).null:
         yield None, count_up_to(rows.filter(**{column: None}), CAP)
         rows = rows.filter(**{f"{column}__isnull": False})
@@ -69,8 +69,8 @@ class _CappedPaginator(_Paginator):
         return count_up_to(self.object_list, self.limit)
 
 
-class LongList(_ModelAdmin):
-    """Counts on from the page that is shown, so that paging still reaches every row."""
+class CappedCountMixin(_ModelAdmin):
+    """Counts up to `CAP` rows past the current page, so that paging still reaches every row."""
 
     show_full_result_count = False
 

@@ -12,7 +12,7 @@ from django_statekit.facade import REASON_LENGTH
 from django_statekit.machine import Machine
 from django_statekit.presentation import payload_schema
 
-from .states import states_of, trail
+from .states import full_label, states_of
 
 Schema = dict[str, Any]
 
@@ -50,7 +50,7 @@ class ForceForm(ReasonForm):
 
     def __init__(self, machine: Machine, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        choices = [(node.path, trail(node)) for node in states_of(machine)]
+        choices = [(node.path, full_label(node)) for node in states_of(machine)]
         self.fields["state"].choices = [_BLANK, *choices]  # type: ignore[attr-defined]
         self.fields["reason"].required = True
 

@@ -31,16 +31,16 @@ from django_statekit.facade import (
     is_served,
     key_chunks,
     machine_by_label,
-    own_data,
     retry_job,
+    run_of,
     stuck,
 )
 from django_statekit.presentation import may_view
 from django_statekit.tables import Job
 
-from . import pages, wording
-from .bulk import Leftovers
-from .counting import LongList
+from . import formatting, pages
+from .bulk import SkippedRows
+from .counting import CappedCountMixin
 from .forms import ReasonForm
 
 if TYPE_CHECKING:
@@ -53,11 +53,11 @@ _GRACE = timedelta(minutes=1)
 _STUCK = (Job.Status.FAILED, Job.Status.PARKED)
 
 
-def is_in_trouble(job: Job, now: datetime) -> bool:
+def needs_attention(job: Job, now: datetime) -> bool:
     return job.status in _STUCK or bool(job.due_at and job.due_at < now - _GRACE)
 
 
-class _Choice(admin.SimpleListFilter):
+class _FilterWithDefault(admin.SimpleListFilter):
     """A filter whose first choice applies when none is made."""
 
     def value(self) -> str:
@@ -67,7 +67,7 @@ class _Choice(admin.SimpleListFilter):
         return iter([*super().choices(changelist)][1:])
 
 
-class DatabaseFilter(_Choice):
+class DatabaseFilter(_FilterWithDefault):
     title = _("database")
     parameter_name = "database"
 
@@ -84,7 +84,7 @@ class DatabaseFilter(_Choice):
         return queryset.using(db) if db == queryset.db or is_served(db) else queryset.none()
 
 
-class ConditionFilter(_Choice):
+class ConditionFilter(_FilterWithDefault):
     title = _("condition")
     parameter_name = "show"
 
@@ -128,7 +128,7 @@ def _databases() -> list[str]:
     return candidate_databases() or ["default"]
 
 
-class JobAdmin(LongList, _ModelAdmin):
+class JobAdmin(CappedCountMixin, _ModelAdmin):
     """Errors and payloads are shown, and jobs acted on, only where the user may view the row."""
 
     list_display = ("job", "row", "condition", "due", "attempts", "error")
@@ -182,7 +182,7 @@ class JobAdmin(LongList, _ModelAdmin):
         is_open = job.status not in Job.FINISHED and job.is_visible
         context["may_operate"] = is_open and self.has_operate_permission(request)
         # Its buttons post to the list's actions, so the list must hold the job.
-        is_listed = is_in_trouble(job, clock.estimate(job._state.db))
+        is_listed = needs_attention(job, clock.estimate(job._state.db))
         selection = {"show": "trouble" if is_listed else "unfinished", "database": job._state.db}
         context["selection"] = urlencode(selection)
         return super().render_change_form(request, context, *args, **kwargs)
@@ -213,9 +213,9 @@ class JobAdmin(LongList, _ModelAdmin):
         rows = row_admin.get_queryset(request).filter(**keys)
         if (db := jobs[0]._state.db) != router.db_for_write(registered):
             rows = rows.using(db)
-        # By run, since a key that is used again belongs to another row.
+        # Matched by run, since a new row may have reused the primary key.
         urls = {
-            own_data(bound, row).get("run"): pages.admin_url(site, registered, "change", row.pk)
+            run_of(bound, row): pages.admin_url(site, registered, "change", row.pk)
             for row in rows
             if row_admin.has_view_or_change_permission(request, row)
         }
@@ -225,7 +225,7 @@ class JobAdmin(LongList, _ModelAdmin):
 
     @admin.display(description=_("job"), ordering="name")
     def job(self, job: Job) -> str:
-        return f"{job.get_kind_display().capitalize()}: {wording.job_name(job)}"
+        return f"{job.get_kind_display().capitalize()}: {formatting.job_name(job)}"
 
     @admin.display(description=_("row"), ordering="machine")
     def row(self, job: Any) -> str:
@@ -237,7 +237,7 @@ class JobAdmin(LongList, _ModelAdmin):
     @admin.display(description=_("status"), ordering="status")
     def condition(self, job: Job) -> str:
         kind = "done" if job.status in Job.FINISHED else "active"
-        if is_in_trouble(job, clock.estimate(str(job._state.db))):
+        if needs_attention(job, clock.estimate(str(job._state.db))):
             kind = "trouble"
         markup = '<span class="statekit-badge {}">{}</span>'
         return format_html(markup, kind, job.get_status_display())
@@ -245,11 +245,11 @@ class JobAdmin(LongList, _ModelAdmin):
     @admin.display(description=_("due"), ordering="due_at")
     def due(self, job: Job) -> str:
         now = clock.estimate(str(job._state.db))
-        return wording.job_due(job, now) or self.get_empty_value_display()
+        return formatting.job_due(job, now) or self.get_empty_value_display()
 
     @admin.display(description=_("last error"))
     def error(self, job: Any) -> str:
-        return self._private(job, wording.first_line(job.last_error), "{}")
+        return self._private(job, formatting.first_line(job.last_error), "{}")
 
     @admin.display(description=_("last error"))
     def traceback(self, job: Any) -> str:
@@ -258,7 +258,7 @@ class JobAdmin(LongList, _ModelAdmin):
     @admin.display(description=_("payload"))
     def payload(self, job: Any) -> str:
         stored = job.data.get("payload")
-        text = "" if stored is None else wording.as_json(decode(conceal(stored)))
+        text = "" if stored is None else formatting.as_json(decode(conceal(stored)))
         return self._private(job, text, '<pre class="statekit-text">{}</pre>')
 
     def _private(self, job: Any, text: str, markup: str) -> str:
@@ -268,7 +268,7 @@ class JobAdmin(LongList, _ModelAdmin):
 
     @admin.action(description=_("Retry selected jobs"), permissions=["operate"])
     def retry(self, request: HttpRequest, jobs: QuerySet[Job]) -> HttpResponse | None:
-        return self._operate(
+        return self._confirm_and_apply(
             request,
             jobs,
             retry_job,
@@ -280,7 +280,7 @@ class JobAdmin(LongList, _ModelAdmin):
 
     @admin.action(description=_("Discard selected jobs"), permissions=["operate"])
     def discard(self, request: HttpRequest, jobs: QuerySet[Job]) -> HttpResponse | None:
-        return self._operate(
+        return self._confirm_and_apply(
             request,
             jobs,
             discard_job,
@@ -290,7 +290,7 @@ class JobAdmin(LongList, _ModelAdmin):
             note=gettext("A discarded job never runs, and its row stays in its state."),
         )
 
-    def _operate(
+    def _confirm_and_apply(
         self,
         request: HttpRequest,
         jobs: QuerySet[Job],
@@ -301,21 +301,21 @@ class JobAdmin(LongList, _ModelAdmin):
         form = ReasonForm(request.POST if pages.CONFIRMED in request.POST else None)
         if not form.is_valid():
             return pages.confirmation(self, request, form, jobs, button=context["title"], **context)
-        done, leftovers = 0, Leftovers()
+        done, skipped = 0, SkippedRows()
         for keys in key_chunks(jobs):
             chunk: list[Any] = list(jobs.filter(pk__in=keys))
             self._mark_visible(request, chunk)
             for job in chunk:
                 if not job.is_visible:
-                    leftovers.add(job.pk, gettext("You may not view their rows."))
+                    skipped.add(job.pk, gettext("You may not view their rows."))
                     continue
                 try:
                     operation(job, actor=request.user, reason=form.cleaned_data["reason"])
                 except JobRefused as refusal:
-                    leftovers.add(job.pk, str(refusal))
+                    skipped.add(job.pk, str(refusal))
                 else:
                     done += 1
         level = messages.SUCCESS if done else messages.WARNING
         self.message_user(request, summary(done) % done, level)
-        leftovers.report(self, request)
+        skipped.report(self, request)
         return None

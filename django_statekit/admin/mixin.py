@@ -6,11 +6,10 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.options import TO_FIELD_VAR
-from django.contrib.admin.utils import flatten, flatten_fieldsets, unquote
+from django.contrib.admin.utils import flatten, flatten_fieldsets
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
 from django.db.models.constants import LOOKUP_SEP
-from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
@@ -19,14 +18,15 @@ from django_statekit.models import Handle
 
 from . import pages, states
 from .bulk import SendAction
-from .counting import LongList
+from .buttons import may_send_in_bulk
+from .counting import CappedCountMixin
+from .editing import Editing, MergeEditsMixin, editing_of
 from .overview import overview, overview_title
 from .panel import Panel
-from .permissions import may_send_in_bulk
-from .submission import Submission, button_in, edited_parts, submission_of
+from .submission import Submission, button_in, submission_of
 
 
-class StateMachineAdminMixin(LongList):
+class StateMachineAdminMixin(MergeEditsMixin, CappedCountMixin):
     """Put it before `ModelAdmin`. It serves every `StateField` of the model."""
 
     def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
@@ -100,33 +100,15 @@ class StateMachineAdminMixin(LongList):
         named = flatten(self.fields or ()) + flatten_fieldsets(self.fieldsets or ())
         return readonly + [name for name in self._badges if name in named and name not in readonly]
 
-    def changeform_view(
-        self,
-        request: HttpRequest,
-        object_id: str | None = None,
-        form_url: str = "",
-        extra_context: dict[str, Any] | None = None,
-    ) -> HttpResponse:
-        django_view = super().changeform_view
-
-        def view(request: HttpRequest) -> HttpResponse:
-            return django_view(request, object_id, form_url, extra_context)
-
-        if object_id is None or not (button := button_in(request, self.model)):
-            return view(request)
+    def _post_row(self, editing: Editing, object_id: str) -> HttpResponse:
+        request = editing.request
+        if not (button := button_in(request, self.model)):
+            return super()._post_row(editing, object_id)
         if TO_FIELD_VAR in request.POST or TO_FIELD_VAR in request.GET:
             raise PermissionDenied  # The URL would name one row here and another to Django.
-        row = self.get_object(request, unquote(object_id))
-        return Submission(self, request, row, button, view).respond() if row else view(request)
-
-    def get_form(
-        self, request: HttpRequest, obj: Model | None = None, change: bool = False, **kwargs: Any
-    ) -> Any:
-        form = super().get_form(request, obj, change, **kwargs)
-        submission = submission_of(request)
-        if submission and submission.holding:
-            return type(form.__name__, (form,), {"is_valid": _never_valid})
-        return form
+        if row := self.get_object(request, object_id):
+            return Submission(editing, object_id, row, button).respond()
+        return editing.show()
 
     def log_change(self, request: HttpRequest, obj: Model, message: Any) -> Any:
         if message or not submission_of(request):
@@ -145,23 +127,11 @@ class StateMachineAdminMixin(LongList):
         if row is not None and not context.get("is_popup") and not context.get("to_field"):
             submission = submission_of(request)
             opened = submission.button if submission else None
-            edits = edited_parts(context)
-            panels = [Panel(self, request, b, row, opened, bool(edits)) for b in self._machines]
-            is_behind = any(panel.is_behind for panel in panels)
-            pages.extend(
-                response,
-                "change_form",
-                statekit_panels=panels,
-                statekit_behind=is_behind,
-                statekit_unsaved=edits if submission or is_behind else [],
-            )
+            panels = [Panel(self, request, bound, row, opened) for bound in self._machines]
+            editing = editing_of(self, request)
+            unsaved = editing.edited_labels(context) if submission and editing else []
+            pages.extend(response, "change_form", statekit_panels=panels, statekit_unsaved=unsaved)
         return response
-
-
-def _never_valid(form: BaseForm) -> bool:
-    """Django shows an invalid form again as it was filled in, and saves nothing."""
-    form.full_clean()
-    return False
 
 
 def _badge_column(bound: BoundMachine) -> Callable[[Model], str]:

@@ -19,7 +19,7 @@ from django_statekit.charts.nodes import Node
 from django_statekit.facade import BoundMachine, clock, machines_of
 from django_statekit.models.queryset import entered_at
 
-from . import states, statistics, wording
+from . import formatting, states, statistics
 from .counting import count_values
 from .pages import admin_url, page
 
@@ -42,34 +42,36 @@ def overview_title(model: type[Model], bound: BoundMachine) -> str:
 def overview(admin: "ModelAdmin[Any]", bound: BoundMachine, request: HttpRequest) -> HttpResponse:
     if not admin.has_view_or_change_permission(request):
         raise PermissionDenied
-    machine, rows = bound.machine, states.plain_rows(admin.get_queryset(request))
+    machine, rows = bound.machine, states.ungrouped(admin.get_queryset(request))
     now = clock.estimate(rows.db)
     period = request.GET.get("period", "")
     period = period if period in _PERIODS else "week"
-    census = states.census(bound, count_values(rows, bound.name))
+    state_counts = states.count_states(bound, count_values(rows, bound.name))
     listing = admin_url(admin.admin_site, admin.model, "changelist")
     nodes = states.states_of(machine)
     current = [
         {
             "indent": states.indent(node),
             "label": node.label,
-            "count": wording.number(census.by_path[node.path]),
+            "count": formatting.number(state_counts.by_path[node.path]),
             "url": f"{listing}?{urlencode({f'{bound.name}__matches': node.path})}",
-            "oldest": _oldest(admin, bound, rows, node, now) if census.by_path[node.path] else [],
+            "oldest": _oldest(admin, bound, rows, node, now)
+            if state_counts.by_path[node.path]
+            else [],
         }
         for node in nodes
     ]
     current += [
         {
             "label": states.badge(machine, value),
-            "count": wording.number(count),
+            "count": formatting.number(count),
             "url": f"{listing}?{urlencode({f'{bound.name}__exact': value})}",
         }
-        for value, count in sorted(census.stranded.items())
+        for value, count in sorted(state_counts.stranded.items())
     ]
-    counts = {node.path: count for node in nodes if (count := census.by_path[node.path])}
+    counts = {node.path: count for node in nodes if (count := state_counts.by_path[node.path])}
     notes = {
-        path: ngettext("%s row", "%s rows", n) % wording.number(n) for path, n in counts.items()
+        path: ngettext("%s row", "%s rows", n) % formatting.number(n) for path, n in counts.items()
     }
     return page(
         admin,
@@ -101,7 +103,7 @@ def _oldest(
         {
             "key": str(key),
             "url": admin_url(admin.admin_site, admin.model, "change", key),
-            "age": wording.duration(max(now.timestamp() - since, 0)),
+            "age": formatting.duration(max(now.timestamp() - since, 0)),
         }
         for key, since in oldest
         if since is not None
@@ -116,7 +118,7 @@ def _history(
     if since and not settings.USE_TZ:
         since = timezone.make_naive(since, timezone.get_default_timezone())
     activity = statistics.activity(statistics.entries_of(bound, rows, since))
-    labels = wording.event_labels(machine)
+    labels = formatting.event_labels(machine)
 
     def place(value: str) -> list[int]:
         configuration = machine.configurations.parse(value)
@@ -125,9 +127,9 @@ def _history(
     stays = [
         {
             "state": states.badge(machine, value),
-            "count": wording.number(stay.stays),
-            "median": wording.duration(stay.median),
-            "p95": wording.duration(stay.p95),
+            "count": formatting.number(stay.stays),
+            "median": formatting.duration(stay.median),
+            "p95": formatting.duration(stay.p95),
         }
         for value, stay in sorted(activity.stays.items(), key=lambda item: place(item[0]))
     ]
@@ -137,7 +139,7 @@ def _history(
             "source": machine.label(source) if source else "",
             "event": labels.get(event, event),
             "target": machine.label(target),
-            "count": wording.number(count),
+            "count": formatting.number(count),
             "share": f"{count / most:.3f}",
         }
         for (source, event, target), count in activity.transitions.most_common()

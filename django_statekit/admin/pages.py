@@ -1,4 +1,4 @@
-"""What the admin's pages share: links, a frame, and the key that makes a second click harmless."""
+"""What the admin's pages share: links, rendering, and the key against double clicks."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def extend(response: HttpResponse, template: str, **context: Any) -> None:
     if isinstance(response, TemplateResponse) and response.context_data is not None:
         chosen: Any = response.template_name
         base = select_template([chosen] if isinstance(chosen, str) else chosen)
-        response.context_data.update(context, statekit_base=base)
+        response.context_data.update(context, **{f"statekit_base_{template}": base})
         response.template_name = f"statekit/admin/{template}.html"
 
 

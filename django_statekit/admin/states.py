@@ -19,7 +19,7 @@ from django_statekit.machine import Machine
 from . import counting
 
 
-class Census(NamedTuple):
+class StateCounts(NamedTuple):
     by_path: Counter[str]  # a row counts for each of its active states, parents included; "" is all
     stranded: dict[str, int]  # by stored value
 
@@ -30,11 +30,11 @@ def badge(machine: Machine, value: str) -> SafeString:
         markup = '<span class="statekit-badge stranded" title="{}">{}</span>'
         return format_html(markup, _("This state is no longer in the chart."), value)
     kind = "done" if configuration.done else "active"
-    leaves = ((kind, trail(leaf)) for leaf in configuration.leaf_nodes)
+    leaves = ((kind, full_label(leaf)) for leaf in configuration.leaf_nodes)
     return format_html_join(" ", '<span class="statekit-badge {}">{}</span>', leaves)
 
 
-def trail(node: Node) -> str:
+def full_label(node: Node) -> str:
     """A state's label after those of its parents, which tell two of the same name apart."""
     nodes = [up for up in (node, *node.ancestors()) if up.parent] or [node]
     return " \N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK} ".join(
@@ -59,8 +59,8 @@ def diagram(machine: Machine, active: str = "", notes: Mapping[str, str] | None 
         return ""
 
 
-def plain_rows(rows: QuerySet[Any]) -> QuerySet[Any]:
-    """The same rows, free of a project's grouping, which would change what is counted."""
+def ungrouped(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """The same rows without a project's GROUP BY or DISTINCT, which would change the counts."""
     query, everything = rows.query, all_rows(rows.model, rows.db).order_by()
     if not (query.where or query.distinct_fields):
         return everything
@@ -69,7 +69,7 @@ def plain_rows(rows: QuerySet[Any]) -> QuerySet[Any]:
     return rows.order_by()
 
 
-def census(bound: BoundMachine, counts: Iterable[tuple[str | None, int]]) -> Census:
+def count_states(bound: BoundMachine, counts: Iterable[tuple[str | None, int]]) -> StateCounts:
     """From the number of rows that hold each stored value."""
     parts, stranded = defaultdict(list), {}
     for value, count in counts:
@@ -78,7 +78,9 @@ def census(bound: BoundMachine, counts: Iterable[tuple[str | None, int]]) -> Cen
             parts[path].append(count)
         if not configuration:
             stranded[str(value)] = count
-    return Census(Counter({path: counting.total(each) for path, each in parts.items()}), stranded)
+    return StateCounts(
+        Counter({path: counting.total(each) for path, each in parts.items()}), stranded
+    )
 
 
 class StateFilter(FieldListFilter):
@@ -91,12 +93,12 @@ class StateFilter(FieldListFilter):
         matches, exact = parameters = list(map(str, self.expected_parameters()))
         bound = machine_of(changelist.model, self.field_path)
         counted = changelist.model_admin.show_facets is not ShowFacets.NEVER
-        found = Census(Counter(), {})
+        found = StateCounts(Counter(), {})
         if counted:
-            rows = plain_rows(changelist.get_queryset(self.request, [*parameters]))
+            rows = ungrouped(changelist.get_queryset(self.request, [*parameters]))
             # Under another filter, the state's index would save nothing.
             tally = counting.count_values if rows.query.where else counting.count_values_up_to_cap
-            found = census(bound, tally(rows, bound.name))
+            found = count_states(bound, tally(rows, bound.name))
 
         def choice(label: str, count: int, chosen: dict[str, str]) -> dict[str, Any]:
             return {

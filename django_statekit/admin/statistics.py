@@ -1,4 +1,4 @@
-"""What a machine's history adds up to. The database groups it in one pass."""
+"""Transition counts and time in state, from one grouped query over a machine's history."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ class Band(NamedTuple):
     longest: float
 
 
-class Stay(NamedTuple):
+class StaySummary(NamedTuple):
     stays: int
     median: float
     p95: float
@@ -45,7 +45,7 @@ class Stay(NamedTuple):
 
 class Activity(NamedTuple):
     transitions: Counter[tuple[str, str, str]]  # by source, event and target
-    stays: dict[str, Stay]  # by stored value
+    stays: dict[str, StaySummary]  # by stored value
 
 
 def entries_of(bound: BoundMachine, rows: QuerySet[Any], since: datetime | None) -> QuerySet[Entry]:
@@ -76,7 +76,7 @@ def _groups(entries: QuerySet[Entry]) -> Iterable[tuple[Any, ...]]:
         return entries.values_list(*columns, band).annotate(**figures)
 
     if connections[entries.db].vendor == "mysql":
-        # It groups text columns on disk, and one short string of bytes in memory.
+        # MySQL groups text columns on disk, but one short string of bytes in memory.
         joined = "CONVERT(CONCAT_WS(CHAR(0 USING utf8mb4), %(expressions)s) USING utf8mb4)"
         template = f"SUBSTR(CAST({joined} AS BINARY), 1, {_KEY_BYTES})"
         groups = list(grouped_by(Func(*step, template=template, output_field=BinaryField())))
@@ -96,8 +96,10 @@ def activity(entries: QuerySet[Entry]) -> Activity:
     for source, found in bands.items():
         ordered = [_merged(found[band]) for band in sorted(found)]
         total = sum(band.stays for band in ordered)
-        middle = (_nth(ordered, (total + 1) // 2) + _nth(ordered, total // 2 + 1)) / 2
-        stays[source] = Stay(total, middle, _nth(ordered, ceil(total * 95 / 100)))
+        middle = (
+            _stay_at_rank(ordered, (total + 1) // 2) + _stay_at_rank(ordered, total // 2 + 1)
+        ) / 2
+        stays[source] = StaySummary(total, middle, _stay_at_rank(ordered, ceil(total * 95 / 100)))
     return Activity(transitions, stays)
 
 
@@ -106,7 +108,7 @@ def _merged(bands: Iterable[Band]) -> Band:
     return Band(sum(stays), min(shortest), max(longest))
 
 
-def _nth(bands: list[Band], rank: int) -> float:
+def _stay_at_rank(bands: list[Band], rank: int) -> float:
     """The stay at a rank from 1, taking those in a band to be evenly spread."""
     for band in bands:
         if rank <= band.stays:

@@ -1,44 +1,32 @@
 """A pressed button: the change form's edits and the event are stored together or not at all."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from copy import copy
 from typing import Any
 
 from django.contrib import messages
-from django.contrib.admin import ModelAdmin
 from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
-from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
-from django.db import transaction
+from django.core.exceptions import PermissionDenied
+from django.db import IntegrityError, transaction
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.encoding import escape_uri_path
-from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
 from django_statekit.charts.adopt_and_force import FORCED
-from django_statekit.charts.errors import EventRefused, Stranded
-from django_statekit.facade import (
-    LockedRow,
-    all_rows,
-    catch_up,
-    machines_of,
-    run_or_queue,
-    write_database,
-)
+from django_statekit.charts.errors import EventRefused
+from django_statekit.facade import fire_overdue_timers, lock_keys, machines_of, write_database
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
+from django_statekit.rejections import BROKEN_RULE, explain
 
-from . import wording
+from . import formatting
+from .buttons import Button, buttons_of, version_name
+from .editing import Editing
 from .forms import EventForm
 from .pages import click_key
-from .panel import Button, buttons_of, is_stale
 
 PRESSED = "_statekit"
 _EDITABLE = "_statekit_editable"
 _ENTER = "enter"  # the value of the unseen Save button that the Enter key presses
-
-View = Callable[[HttpRequest], HttpResponse]
 
 
 class _NotSent(Exception):
@@ -63,39 +51,22 @@ def button_in(request: HttpRequest, model: type[Model]) -> Button | None:
     return next((button for button in shown if button.form(data).has_changed()), None)
 
 
-def edited_parts(context: dict[str, Any]) -> list[str]:
-    """The labels of the fields and inlines in which a change form differs from the database."""
-    form = context["adminform"].form
-    if not form.is_bound:
-        return []
-    inlines = (
-        inline for inline in context["inline_admin_formsets"] if inline.formset.has_changed()
-    )
-    labels = [form[name].label for name in form.changed_data]
-    labels += [inline.opts.verbose_name_plural for inline in inlines]
-    return [str(capfirst(label)) for label in labels]
-
-
 class Submission:
-    """`view` is Django's change view, which saves the edits unless `holding` is set."""
-
-    def __init__(
-        self, admin: "ModelAdmin[Any]", request: HttpRequest, row: Model, button: Button, view: View
-    ) -> None:
-        self.admin, self.request, self.button, self.view = admin, request, button, view
+    def __init__(self, editing: Editing, object_id: str, row: Model, button: Button) -> None:
+        self.editing, self.object_id, self.button = editing, object_id, button
+        self.admin, self.request = editing.admin, editing.request
         self.handle = Handle(button.bound, row)
-        self.form = button.form(request.POST)
-        self.editable = _EDITABLE in request.POST
-        self.holding = False
-        request.statekit_submission = self  # type: ignore[attr-defined]
+        self.form = button.form(self.request.POST)
+        self.has_form = _EDITABLE in self.request.POST
+        self.request.statekit_submission = self  # type: ignore[attr-defined]
 
     def respond(self) -> HttpResponse:
         admin, request, row = self.admin, self.request, self.handle.instance
         is_allowed = self.button.is_allowed(admin, request, row)
         if is_allowed and PRESSED in request.POST and self.form.is_valid():
             return self._apply()
-        if is_stale(request, self.handle) and admin.has_view_or_change_permission(request, row):
-            # What the page offered may have been right when it was loaded.
+        if self._is_stale() and admin.has_view_or_change_permission(request, row):
+            # The button may have been allowed when the page was loaded, so this is no 403.
             return self._show_again(self._not_sent(self._stale_text()))
         if not is_allowed:
             raise PermissionDenied
@@ -108,43 +79,59 @@ class Submission:
         text = _("This %s has changed since the page was loaded. Look again before you decide.")
         return text % self.admin.opts.verbose_name
 
+    def _is_stale(self) -> bool:
+        """Whether the machine has taken a step since the page was made, other than starting."""
+        seen, version = self.request.POST.get(version_name(self.button.bound)), self.handle.version
+        return seen != str(version) and (seen, version) != ("0", 1)
+
     def _apply(self) -> HttpResponse:
-        row = self.handle.instance
-        db = write_database(row)
-        problem = ""
-        with transaction.atomic(using=db):
-            try:
-                is_current = bool(run_or_queue(db, self.button.bound, row, self._catch_up))
-            except ObjectDoesNotExist:
-                if all_rows(type(row), db).filter(pk=row.pk).exists():
-                    raise
-                return self.view(self.request)  # which says that the row is gone
-            try:
-                # A savepoint, so that timers which have just fired stay fired.
-                with transaction.atomic(using=db):
-                    if is_current and self.editable:
-                        self._save_edits()
-                    self._send(is_current)
-            except _NotSent as not_sent:
-                problem = str(not_sent)
+        db = write_database(self.handle.instance)
+        committed: list[bool] = []
+        try:
+            with transaction.atomic(using=db):
+                transaction.on_commit(lambda: committed.append(True), using=db)
+                lock_keys(db, self.admin.model, [self.handle.instance.pk])
+                if not (row := self.admin.get_object(self.request, self.object_id)):
+                    return self.editing.show()  # which says that the row is gone
+                self.handle = Handle(self.button.bound, row)
+                problem = self._apply_to_locked_row(db)
+        except IntegrityError as error:  # from a constraint that is deferred until the commit
+            if committed:
+                raise
+            problem = explain(error)
         return self._show_again(self._not_sent(problem)) if problem else self._succeed()
 
-    def _catch_up(self, row: LockedRow) -> bool:
-        """Fire overdue timers, and say whether the row is still as the page showed it."""
-        bound = self.button.bound
-        # A step of any machine may have written to a field that the form would write back.
-        watched = machines_of(type(row.instance)) if self.editable else [bound]
-        if any(is_stale(self.request, Handle(each, row.instance)) for each in watched):
-            return False
-        with suppress(Stranded):
-            if self.button.event != FORCED:
-                return not catch_up(row, bound)
-        return True
+    def _apply_to_locked_row(self, db: str) -> str:
+        """Returns why the event was not applied, if it was not."""
+        is_current = not self._is_stale()
+        if is_current and self.button.event != FORCED:
+            is_current = not fire_overdue_timers(self.button.bound, self.handle.instance)
+        try:
+            # A savepoint, so that timers which have just fired stay fired.
+            with transaction.atomic(using=db):
+                if is_current and self.has_form:
+                    self._save_edits()
+                self._send(is_current)
+        except _NotSent as not_sent:
+            return str(not_sent)
+        return ""
+
+    def _may_edit(self) -> bool:
+        return self.admin.has_change_permission(self.request, self.handle.instance)
 
     def _save_edits(self) -> None:
-        context = getattr(self.view(self.request), "context_data", None) or {}
+        editing = self.editing
+        if editing.posted.record and not self._may_edit():
+            if editing.posted.has_edits():
+                raise _NotSent(
+                    _("You can no longer change this %s.") % self.admin.opts.verbose_name
+                )
+            return
+        context = getattr(editing.save(), "context_data", None) or {}
+        if editing.conflicts:
+            raise _NotSent(_("Your edits conflict with later changes."))
         # A row that was invalid before anyone touched the form can still take events.
-        if "adminform" in context and edited_parts(context):
+        if editing.error or ("adminform" in context and editing.edited_labels(context)):
             raise _NotSent(_("Please correct the errors below."))
 
     def _send(self, is_current: bool) -> None:
@@ -152,7 +139,7 @@ class Submission:
         reason = form.cleaned_data["reason"]
         try:
             if isinstance(form, EventForm):
-                # From a stale page, only the replay of a double click gets past version -1.
+                # No row is at version -1, so a stale page can only replay its own double click.
                 self.handle.send(
                     form.event,
                     form.payload,
@@ -170,9 +157,11 @@ class Submission:
             if refusal.code != "version_conflict":
                 raise _NotSent(refusal.reason or str(refusal)) from None
             raise _NotSent(self._stale_text()) from None
+        except BROKEN_RULE as error:
+            raise _NotSent(explain(error)) from None
         except Exception as error:
             log_error(f'"{self.button.event}" raised on {self.button.bound.label}', error)
-            raise _NotSent(_("It raised %s") % wording.failure(error)) from None
+            raise _NotSent(_("It raised %s") % formatting.failure(error)) from None
 
     def _not_sent(self, why: str) -> str:
         said = {"event": self.button.label, "why": why}
@@ -180,17 +169,9 @@ class Submission:
 
     def _show_again(self, message: str, level: int = messages.ERROR) -> HttpResponse:
         self.admin.message_user(self.request, message, level)
-        self.holding = True
-        if self.request.FILES:
-            # A page cannot hold an upload, and the undone save may have moved its file.
-            text = _("Your uploads were not saved. Choose the files again.")
-            self.admin.message_user(self.request, text, messages.WARNING)
-            self.request.FILES.clear()
-        request = self.request
-        if not (self.editable and self.admin.has_change_permission(request, self.handle.instance)):
-            request = copy(request)
-            request.method = "GET"
-        return self.view(request)
+        if self.has_form and self._may_edit():
+            return self.editing.show_unsaved()
+        return self.editing.show()
 
     def _succeed(self) -> HttpResponse:
         admin, request, handle = self.admin, self.request, self.handle

@@ -47,6 +47,16 @@ def lock_rows(
     return select_sql.select(db, model, pk, keys, lock)
 
 
+def lock_keys(db: str, model: type[Model], keys: Sequence[Any]) -> None:
+    """Lock rows of any model until the caller's transaction ends. A key may be given as text."""
+    # The parent's table first, in the order in which save() locks them.
+    root = next(iter(model._meta.all_parents[-1:]), model)
+    pk = root._meta.pk
+    if keys:
+        with transaction.atomic(using=db, savepoint=False):
+            select_sql.select(db, root, pk, [pk.to_python(key) for key in keys], "wait")
+
+
 def _lock_one(
     db: str, bound: BoundMachine, model: type[Model], key: Any, missing: _ErrorClass | None = None
 ) -> tuple[Model, datetime]:

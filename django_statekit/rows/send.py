@@ -2,14 +2,17 @@
 
 import json
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.db.models import Model
 
 from django_statekit import metrics
-from django_statekit.charts.errors import EventRefused
+from django_statekit.charts.errors import EventRefused, Stranded
 from django_statekit.charts.values import encode, scrub
 from django_statekit.columns import digest
 from django_statekit.db import select_sql
@@ -47,6 +50,7 @@ class SendRequest:
     reason: str = ""
     version: int | None = None
     external: bool = False
+    allows: Callable[[Model], bool] | None = None  # a further permission, checked under the lock
 
     def __post_init__(self) -> None:
         self.event = access.known_event(self.bound.machine, self.event, self.external)
@@ -60,6 +64,8 @@ class SendRequest:
     def deliver(self, row: LockedRow) -> Entry:
         bound, machine = self.bound, self.bound.machine
         access.require_permission(machine, self.event, self.actor, row.instance, self.external)
+        if self.allows and not self.allows(row.instance):
+            raise access.not_permitted(machine, self.event, self.actor, row.instance)
         payload, stored = machine.parse(self.event, self.payload)
         cause = Cause(self.event, access.identify(self.actor), stored, self.reason)
         if self.key is not None and self.key != "" and (earlier := self._replay(row, cause)):
@@ -136,3 +142,11 @@ def send(instance: Model, request: SendRequest) -> Entry | None:
             advice = f"Guards see the stored row, and this instance has unsaved edits: {names}."
             refusal.args = (f"{refusal} {advice} Save it first.",)
         raise
+
+
+def fire_overdue_timers(bound: BoundMachine, instance: Model) -> bool:
+    """Take the steps that `send` would take first, and say whether there were any."""
+    work = partial(catch_up, bound=bound)
+    with suppress(Stranded):
+        return bool(run_or_queue(write_database(instance), bound, instance, work))
+    return False

@@ -52,6 +52,17 @@ def own_data(bound: BoundMachine, instance: Model) -> dict[str, Any]:
     return data
 
 
+def run_of(bound: BoundMachine, instance: Model) -> str:
+    """Tells a row's history and jobs from those of an earlier row with the same key."""
+    return str(own_data(bound, instance).get("run", ""))
+
+
+def entry_time(bound: BoundMachine, instance: Model, path: str) -> float | None:
+    """When the row entered an active state, in seconds since the epoch."""
+    entered: dict[str, float] = own_data(bound, instance).get("entered", {})
+    return entered.get(entered_key(path))
+
+
 def read(bound: BoundMachine, instance: Model, value: str | None = None) -> StateData:
     """Raises `Stranded` if the chart cannot take the row."""
     data = own_data(bound, instance)

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 
+from django.core.exceptions import ValidationError
 from django.db import models
+from django.db.models import Q
+from django.utils import timezone
 from pydantic import BaseModel, Field, SecretStr
 
 from django_statekit import Event, Final, History, Invoke, Machine, Parallel, Refuse, State, To
@@ -158,3 +161,84 @@ class Voucher(StateMachineMixin, models.Model):
     state = StateField(billing)
 
     objects = models.Manager()
+
+
+def sign(step):
+    step.instance.title = "signed"
+
+
+signing = Machine(
+    "signing",
+    initial="draft",
+    states={
+        "draft": State(on={"sign": To("signed", do=sign), "close": "closed"}),
+        "signed": State(on={"reopen": "draft"}),
+        "closed": State(),
+    },
+)
+
+
+class Party(models.Model):
+    name = models.CharField(max_length=100)
+
+    def __str__(self):
+        return self.name
+
+
+class Contract(StateMachineMixin, models.Model):
+    """Has a field of each kind."""
+
+    state = StateField(signing)
+    title = models.CharField(max_length=100, default="Lease")
+    body = models.TextField(null=True, blank=True)
+    party = models.ForeignKey(Party, models.CASCADE, null=True, blank=True)
+    witnesses = models.ManyToManyField(Party, blank=True, related_name="+")
+    urgent = models.BooleanField(default=False)
+    checked = models.BooleanField(null=True, blank=True)
+    size = models.CharField(max_length=1, choices=[(s, s * 3) for s in "sml"], default="s")
+    starts = models.DateTimeField(default=timezone.now)
+    day = models.DateField(null=True, blank=True)
+    terms = models.JSONField(default=dict, blank=True)
+    price = models.DecimalField(max_digits=10, decimal_places=3, default=1)
+    limit = models.IntegerField(default=100_000)
+    scan = models.FileField(blank=True)
+    pin = models.CharField(max_length=100, blank=True)
+    slot = models.IntegerField(null=True, blank=True)
+
+    class Meta:
+        constraints = [
+            models.CheckConstraint(
+                condition=~Q(state="closed", urgent=True),
+                name="admin_site_not_urgent",
+                violation_error_message="An urgent contract stays open.",
+            ),
+            models.CheckConstraint(
+                condition=~Q(state="draft", slot=13),
+                name="admin_site_lucky_drafts",
+                violation_error_message="No draft takes slot 13.",
+            ),
+        ]
+
+    def save(self, *args, **kwargs):
+        if self.title == "void":
+            raise ValidationError({"title": "Not void.", "state": "Nor here."})
+        if self.body == "unsigned" and self.state == "signed":
+            raise ValidationError("It must stay unsigned.")
+        if self.title == "unlucky":
+            self.slot = 13
+        super().save(*args, **kwargs)
+
+    def clean(self):
+        if self.price > self.limit:
+            raise ValidationError("The price is over the limit.")
+
+
+class Clause(models.Model):
+    contract = models.ForeignKey(Contract, models.CASCADE)
+    text = models.CharField(max_length=100)
+    weight = models.IntegerField(default=1)
+
+    def save(self, *args, **kwargs):
+        if self.text == "void":
+            raise ValidationError("No void clauses.")
+        super().save(*args, **kwargs)

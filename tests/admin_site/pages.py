@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 from django.contrib.admin.utils import quote as quote_key
 
-from django_statekit.admin.panel import Button
+from django_statekit.admin.buttons import Button
 from django_statekit.rows.bound_machine import machine_of
 
 ORDERS = "/bare/admin_site/order/"
@@ -18,17 +18,36 @@ class _Inputs(HTMLParser):
     def __init__(self, response):
         super().__init__()
         self.values, self.buttons = {}, []
+        self.select = self.textarea = None
         self.feed(response.text)
 
     def handle_starttag(self, tag, attributes):
         given = dict(attributes)
-        if tag == "button" and given.get("name") == "_statekit":
+        name, kind = given.get("name"), given.get("type")
+        if tag == "button" and name == "_statekit":
             self.buttons.append(given["value"])
-        unsent = given.get("type") in ("submit", "checkbox") and "checked" not in given
-        if tag == "input" and "name" in given and not unsent:
-            self.values.setdefault(given["name"], []).append(given.get("value", ""))
+        elif tag == "select":
+            self.select = given
+        elif tag == "option" and "name" in self.select:
+            name = self.select["name"]
+            if "multiple" in self.select:
+                if "selected" in given:
+                    self.values.setdefault(name, []).append(given["value"])
+            elif "selected" in given or name not in self.values:
+                self.values[name] = [given["value"]]
+        elif tag == "textarea":
+            self.textarea = name
+        elif tag == "input" and kind in ("checkbox", "radio"):
             if "checked" in given:
-                self.values[given["name"]] = ["on"]
+                self.values.setdefault(name, []).append(given.get("value", "on"))
+        elif tag == "input" and name and kind not in ("submit", "file"):
+            value = given.get("value") or ""
+            self.values.setdefault(name, []).append(re.sub("[\r\n]", "", value))
+
+    def handle_data(self, data):
+        if self.textarea:
+            self.values[self.textarea] = [re.sub("\r?\n", "\r\n", data.removeprefix("\n"))]
+            self.textarea = None
 
 
 def inputs(response):

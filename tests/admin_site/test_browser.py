@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from .models import MARKUP, Document, Order
+from .models import MARKUP, Contract, Document, Order, Party
 from .pages import JOBS, ORDERS, state, url
 
 CHROMIUM = os.environ.get("STATEKIT_CHROMIUM")
@@ -127,3 +127,23 @@ def test_markup_makes_no_element(page):
     form.get_by_role("button").click()
     assert MARKUP in message(page)
     assert page.locator("img[src=x]").count() == 0
+
+
+@pytest.mark.parametrize("scripts", [False, True])
+def test_a_conflict_is_shown_and_the_second_save_wins(page):
+    ada = Party.objects.create(name="Ada")
+    exact = {"title": " two\nlines ", "body": "\n one\ntwo ", "terms": {"a": "é"}, "pin": "1"}
+    contract = Contract.objects.create(party=ada, **exact)
+    page.goto(url(contract))
+    later = {name: value * 2 for name, value in exact.items() if name != "terms"} | {"terms": [1]}
+    Contract.objects.update(limit=8, party=None, **later)
+    page.get_by_label("Limit").fill("3")
+    page.get_by_role("button", name="Save", exact=True).click()
+    (conflict,) = page.locator("#statekit-conflicts tbody tr").all()
+    assert conflict.inner_text().split()[:3] == ["Limit", "8", "3"]
+    page.get_by_role("button", name="Save", exact=True).click()
+    assert "changed successfully" in message(page)
+    assert Contract.objects.values("limit", "party", *later).get() == later | {
+        "limit": 3,
+        "party": None,
+    }

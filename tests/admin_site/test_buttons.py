@@ -6,7 +6,6 @@ from threading import Barrier
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.test import Client
@@ -257,7 +256,7 @@ def test_a_row_that_is_deleted_just_before_the_lock(admin_client, packing, monke
     def delete(*args):
         return Order.objects.all().delete()
 
-    monkeypatch.setattr("django_statekit.admin.panel.may_send", delete)
+    monkeypatch.setattr("django_statekit.admin.buttons.may_send", delete)
     assert "Perhaps it was deleted" in said(admin_client.post(url(packing), data, follow=True))
 
 
@@ -287,14 +286,13 @@ def test_two_requests_at_once_make_one_transition_and_one_inline(admin_client, p
     assert (events(packing), Line.objects.count()) == (["ship"], 1)
 
 
-def test_a_second_try_from_a_stale_form_cannot_undo_what_a_step_wrote(admin_client, packing):
-    data = filled(admin_client, packing, "hold")
+def test_a_second_try_from_a_stale_page_keeps_what_a_step_wrote(admin_client, packing):
+    data = filled(admin_client, packing, "hold", edits={"note": "mine"})
     packing.send("ship", {"tracking": "1Z"}, actor=SYSTEM)
     page = admin_client.post(url(packing), data)
-    assert "differs from the database in Tracking" in text(page)
-    assert buttons(page) == []
+    assert "Not saved: your edits to Note." in text(page)
     admin_client.post(url(packing), inputs(page) | {"_statekit": "state:hold:"})
-    assert (events(packing), packing.tracking) == (["ship"], "1Z")
+    assert (events(packing), packing.tracking, packing.note) == (["ship", "hold"], "1Z", "mine")
 
 
 def test_a_row_that_a_failed_event_started_can_be_tried_again(admin_client, packing):
@@ -303,18 +301,9 @@ def test_a_row_that_a_failed_event_started_can_be_tried_again(admin_client, pack
     assert "state:ship:" in buttons(page)
 
 
-def test_a_step_of_another_machine_makes_the_form_stale(admin_client):
+def test_a_step_of_another_machine_does_not_stop_an_event(admin_client):
     document = Document.objects.create()
     data = filled(admin_client, document, "pay", field="billing")
     document.send("rate", 1)
-    assert "has changed" in said(admin_client.post(url(document), data))
-    assert state(document, "billing") == "unpaid"
-
-
-def test_a_stale_form_warns_that_saving_it_may_undo_a_step(admin_client):
-    order = Order.objects.create(state="fulfilment.packing")
-    data = filled(admin_client, order, "hold")
-    order.send("ship", {"tracking": "1Z"}, actor=User.objects.get())
-    page = text(admin_client.post(url(order), data))
-    assert "differs from the database in Tracking. It is older than the row" in page
-    assert (state(order), order.tracking) == ("fulfilment.shipped", "1Z")
+    admin_client.post(url(document), data)
+    assert state(document, "billing") == "paid"

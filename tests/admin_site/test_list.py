@@ -130,7 +130,9 @@ def test_paging_reaches_every_row_past_the_cap(admin_client, long_list):
 
 def test_a_capped_count_reads_well_with_thousand_separators(admin_client, settings, monkeypatch):
     settings.USE_THOUSAND_SEPARATOR = True
-    monkeypatch.setattr(counting, "count_up_to", lambda rows, limit: counting.Capped(limit + 1))
+    monkeypatch.setattr(
+        counting, "count_up_to", lambda rows, limit: counting.CappedCount(limit + 1)
+    )
     make("cart")
     assert text(admin_client.get(CUSTOM_ORDERS)).count("10,000+") == 4
 

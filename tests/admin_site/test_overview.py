@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from django_statekit.admin.formatting import duration
 from django_statekit.admin.statistics import activity
-from django_statekit.admin.wording import duration
 from django_statekit.models import Entry
 
 from .models import Document, Order

@@ -1,13 +1,14 @@
 """One site with bare admins, and one whose admins declare plenty of their own."""
 
+from django import forms
 from django.contrib import admin
 from django.db.models import Count
 from django.urls import path
 
-from django_statekit.admin import JobAdmin, StateMachineAdminMixin
+from django_statekit.admin import JobAdmin, MergeEditsMixin, StateMachineAdminMixin
 from django_statekit.models import Job
 
-from .models import Document, Line, Order, Voucher
+from .models import Clause, Contract, Document, Line, Order, Party, Voucher
 
 
 class BareAdmin(StateMachineAdminMixin, admin.ModelAdmin):
@@ -48,8 +49,65 @@ class OwnedAdmin(BareAdmin):
         return super().get_queryset(request).filter(owner=request.user.username)
 
 
+class ContractForm(forms.ModelForm):
+    shout = forms.BooleanField(required=False)
+
+    class Meta:
+        widgets = {"pin": forms.PasswordInput, "day": forms.SelectDateWidget(years=[2030, 2031])}
+        localized_fields = ["price"]
+
+    def clean_pin(self):
+        return self.cleaned_data["pin"] and f"hashed {self.cleaned_data['pin']}"
+
+    def clean(self):
+        data = super().clean()
+        if data.get("shout"):
+            data["title"] = data["title"].upper()
+        return data
+
+
+class ClauseInline(admin.TabularInline):
+    model = Clause
+    extra = 1
+
+    def has_change_permission(self, request, obj=None):
+        return not (obj and obj.state == "signed")
+
+    has_add_permission = has_change_permission
+
+
+class ContractAdmin(BareAdmin):
+    form = ContractForm
+    inlines = [ClauseInline]
+    list_display = ["id", "title", "limit", "urgent"]
+    list_editable = ["title", "limit", "urgent"]
+    ordering = ["id"]
+    save_as = True
+
+    def get_readonly_fields(self, request, obj=None):
+        return ["limit", "urgent", "pin"] if obj and obj.state == "signed" else []
+
+    def has_change_permission(self, request, obj=None):
+        return super().has_change_permission(request) and not (obj and obj.state == "closed")
+
+    def save_model(self, request, obj, form, change):
+        request.session["changed"] = form.changed_data
+        obj.save()
+
+
+class ContractInline(admin.StackedInline):
+    model = Contract
+    fields = ["title", "limit"]
+
+
+class PartyAdmin(MergeEditsMixin, admin.ModelAdmin):
+    inlines = [ContractInline]
+
+
 bare = admin.AdminSite(name="bare")
 bare.register([Order, Document, Voucher], BareAdmin)
+bare.register(Contract, ContractAdmin)
+bare.register(Party, PartyAdmin)
 bare.register(Job, JobAdmin)
 
 custom = admin.AdminSite(name="custom")

@@ -11,6 +11,7 @@ from django_statekit.charts.adopt_and_force import ADOPTED, FORCED
 from django_statekit.charts.machine import CREATED
 from django_statekit.facade import DISCARDED, RETRIED
 from django_statekit.machine import Machine
+from django_statekit.rejections import BROKEN_RULE, explain
 from django_statekit.tables import Job
 
 
@@ -53,6 +54,8 @@ def first_line(text: str) -> str:
 
 
 def failure(error: Exception) -> str:
+    if isinstance(error, BROKEN_RULE):
+        return explain(error)
     return first_line(f"{type(error).__name__}: {error}")
 
 

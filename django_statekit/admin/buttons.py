@@ -1,0 +1,74 @@
+"""The buttons on a row's page, and who may press them."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from django.contrib.admin import ModelAdmin
+from django.db.models import Model
+from django.http import HttpRequest, QueryDict
+from django.utils.translation import gettext as _
+
+from django_statekit.charts.adopt_and_force import FORCED
+from django_statekit.facade import BoundMachine, access
+from django_statekit.machine import Machine
+
+from .forms import EventForm, ForceForm, ReasonForm
+
+
+def may_send(
+    admin: "ModelAdmin[Any]", request: HttpRequest, machine: Machine, event: str, row: Model
+) -> bool:
+    """The rule for all outside callers, narrowed by what the `ModelAdmin` itself allows."""
+    if machine.events[event].permission is None:
+        allowed = admin.has_change_permission(request, row)
+    else:
+        allowed = admin.has_view_or_change_permission(request, row)
+    return allowed and access.may_send(machine, event, request.user, row, external=True)
+
+
+def may_send_in_bulk(
+    admin: "ModelAdmin[Any]", machine: Machine, event: str, request: HttpRequest
+) -> bool:
+    """Whether to offer the action. Each row is checked again under its lock."""
+    permission = machine.events[event].permission
+    if isinstance(permission, str):
+        return access.has_permission(request.user, permission)
+    return admin.has_change_permission(request)
+
+
+@dataclass(frozen=True)
+class Button:
+    """An event of one machine, or its forcing, as the page names it."""
+
+    bound: BoundMachine
+    event: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.bound.name}:{quote(self.event, safe='')}:"
+
+    @property
+    def label(self) -> str:
+        if self.event == FORCED:
+            return _("Force a state")
+        return str(self.bound.machine.events[self.event].label)
+
+    def form(self, data: QueryDict | None = None) -> ReasonForm:
+        if self.event == FORCED:
+            return ForceForm(self.bound.machine, data, prefix=self.name)
+        return EventForm(self.bound.machine, self.event, data, prefix=self.name)
+
+    def is_allowed(self, admin: "ModelAdmin[Any]", request: HttpRequest, row: Model) -> bool:
+        if self.event == FORCED:
+            may_force = access.has_permission(request.user, "django_statekit.force_state")
+            return may_force and admin.has_view_or_change_permission(request, row)
+        return may_send(admin, request, self.bound.machine, self.event, row)
+
+
+def buttons_of(bound: BoundMachine) -> list[Button]:
+    return [Button(bound, event) for event in (*access.public_events(bound.machine), FORCED)]
+
+
+def version_name(bound: BoundMachine) -> str:
+    return f"{bound.name}:version"
