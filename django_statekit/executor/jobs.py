@@ -116,6 +116,8 @@ class MemoryJobs:
 
     def store(self, job: MemoryJob, state: JobState) -> None:
         """The one place where a job changes."""
+        if job.state.phase is Phase.DELETED:
+            return  # An output was delivered while an earlier attempt at it was still running.
         held, holders = job.state.unique_key, self._shared.unique
         if held is not None and state.unique_key is None and holders.get(held) == job.key:
             del holders[held]

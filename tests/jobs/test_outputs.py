@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from django_statekit import Final, Machine, State, To
+from django_statekit import Executor, Final, Machine, State, To
 from django_statekit.models import Job, discard_job
 from django_statekit.retry import Constant, Retry
 from tests.app.models import Order, Thing
@@ -51,6 +51,33 @@ def test_a_failed_output_holds_its_line_until_it_is_discarded(speaker, clock):
     discard_job(Job.objects.get(status="failed"))
     clock.advance(0)
     assert heard == [1]
+
+
+@pytest.mark.parametrize("on_row", [True, False])
+def test_a_wildcard_hears_each_matching_output_once_and_in_order(mount, clock, on_row):
+    def say(step):
+        for name in step.payload:
+            step.emit(name)
+
+    machine = Machine("m", initial="a", states={"a": State(on={"say": To(do=say)})})
+    heard, refunds, exact = [], [], []
+
+    @machine.on_output("*", retry=Retry(backoff=Constant(5)))
+    @machine.on_output("refund.sent")
+    def audit(call):
+        if call.event == "paid" and call.attempt == 1:
+            raise ConnectionError
+        heard.append(call.event)
+
+    machine.on_output("refund.*")(lambda call: refunds.append(call.event))
+    machine.on_output("refund")(lambda call: exact.append(call.event))
+    target = mount(machine).objects.create() if on_row else Executor(machine, clock=clock)
+    names = ["paid", "refund.sent", "refunded", "refund"]
+    target.send("say", names)
+    clock.advance(0)
+    assert (heard, refunds, exact) == ([], ["refund.sent", "refund"], ["refund"])
+    clock.advance(5)
+    assert heard == names
 
 
 def test_outputs_outlive_their_row(speaker, clock):
