@@ -6,13 +6,15 @@ from typing import Any
 
 from django.utils.formats import number_format
 from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
 from django_statekit.charts.adopt_and_force import ADOPTED, FORCED
 from django_statekit.charts.machine import CREATED
 from django_statekit.facade import DISCARDED, RETRIED
+from django_statekit.lifecycle.steps import compensation_event
 from django_statekit.machine import Machine
 from django_statekit.rejections import BROKEN_RULE, explain
-from django_statekit.tables import Job
+from django_statekit.tables import Entry, Job
 
 
 def event_labels(machine: Machine) -> dict[str, str]:
@@ -29,7 +31,19 @@ def event_labels(machine: Machine) -> dict[str, str]:
     for call in machine.chart.invocations.values():
         labels[call.done_event] = _("%s succeeded") % call.label
         labels[call.error_event] = _("%s failed") % call.label
+        labels[compensation_event(call.name)] = _("Compensation of %s") % call.label
     return labels | {name: str(event.label) for name, event in machine.events.items()}
+
+
+def entry_label(entry: Entry, labels: dict[str, str]) -> str:
+    """The event's label, with how a compensation ended and how many attempts a call took."""
+    label = labels.get(entry.event, entry.event)
+    if entry.outcome:
+        label = (_("%s failed") if entry.outcome == "failed" else _("%s succeeded")) % label
+    if entry.attempts:
+        attempts = ngettext("%d attempt", "%d attempts", entry.attempts) % entry.attempts
+        label = f"{label} ({attempts})"
+    return label
 
 
 def job_name(job: Job) -> str:

@@ -142,7 +142,7 @@ class Panel:
         steps = [
             {
                 "entry": entry,
-                "event": labels.get(entry.event, entry.event),
+                "event": formatting.entry_label(entry, labels),
                 "source": machine.label(entry.source) if entry.source else "",
                 "target": machine.label(entry.target),
                 "payload": "" if entry.payload is None else formatting.as_json(entry.payload),

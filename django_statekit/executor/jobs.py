@@ -52,7 +52,8 @@ class MemoryJob:
     label: str
     state: JobState
     key: str = field(default_factory=lambda: uuid4().hex)
-    order: int = 0  # rises each time any job is scheduled
+    number: int = 0  # in order of creation
+    changed: int = 0  # the executor's counter when it last changed
     error: Exception | None = None  # of the latest attempt that failed
 
 
@@ -105,7 +106,7 @@ class MemoryJobs:
             if job := self._invocations.pop(name, None):
                 self.store(job, rules.abandon(job.state, self._now()))
         for job in started:
-            state = job.state
+            state, job.number = job.state, next(self._counter)
             if state.kind == Kind.INVOCATION:
                 self._invocations[job.name] = job
             else:
@@ -125,7 +126,7 @@ class MemoryJobs:
         if wanted is not None and holders.setdefault(wanted, job.key) != job.key:
             job.error = rules.duplicate_error(job.label)
             state = rules.give_up(state._replace(unique_key=None), self._now(), job.error)
-        job.state, job.order, phase = state, next(self._counter), state.phase
+        job.state, job.changed, phase = state, next(self._counter), state.phase
         self._scheduled.pop(job, None)
         self._failed.pop(job, None)
         if phase in FAILED:
@@ -195,12 +196,12 @@ class MemoryJobs:
                 self.store(job, move(state, "put off", due_at=self._now()))
 
     def _first_due(self, mark: int) -> MemoryJob | None:
-        """As on rows, outcomes go before calls, which they may cancel."""
+        """In the order that rows use. Outcomes go before calls, which they may cancel."""
         now = self._now()
-        due = (job for job, at in self._scheduled.items() if at <= now and job.order < mark)
+        due = (job for job, at in self._scheduled.items() if at <= now and job.changed < mark)
         return min(
             due,
-            key=lambda job: (job.state.lane != "steps", self._scheduled[job], job.order),
+            key=lambda job: (job.state.lane != "steps", self._scheduled[job], job.number),
             default=None,
         )
 
@@ -246,9 +247,9 @@ class MemoryJobs:
         queue = self._outputs[listener]
         queue.popleft()
         if queue:
-            job, order = queue[0], queue[0].order
+            job, changed = queue[0], queue[0].changed
             self.store(job, move(job.state, "release", due_at=self._now()))
-            job.order = order  # A backlog is not a loop, so `mark` lets it drain in one go.
+            job.changed = changed  # A backlog is not a loop, so `mark` lets it drain in one go.
 
     def _invocation(self, name: str, given: InvocationState, snapshot: Snapshot) -> MemoryJob:
         data = invocation_data(self._machine, name, given, snapshot)

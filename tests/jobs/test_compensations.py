@@ -6,6 +6,7 @@ import pytest
 from django.db import connection
 
 from django_statekit import SYSTEM, Invoke, Machine, State, To
+from django_statekit.admin.formatting import entry_label, event_labels
 from django_statekit.jobs import worker
 from django_statekit.maintenance.doctor import job_problems
 from django_statekit.middleware import FailOn, Unique
@@ -145,6 +146,12 @@ def test_a_failed_one_is_in_history_and_troubles_doctor_until_it_succeeds(cancel
     clock.advance(DAY)
     assert events(row)[3:] == ["compensate", "retry", "compensate"]
     assert (recorded()[1], list(job_problems("default", DAY))) == ((6, "succeeded", 1), [])
+    labels = event_labels(row.state_machine.machine)
+    assert [entry_label(entry, labels) for entry in row.state_machine.history()[3:]] == [
+        "Compensation of charge failed (3 attempts)",
+        "Job retried",
+        "Compensation of charge succeeded (1 attempt)",
+    ]
 
 
 def test_a_crash_before_the_entry_neither_loses_it_nor_repeats_the_call(cancelled, clock, refunds):
