@@ -91,6 +91,8 @@ class FieldMerge:
         return inputs_showing(self.widget, self.bound.value())
 
     def _is_omitted(self, row: PostedRow) -> bool:
+        if isinstance(self.widget, forms.Select):
+            return False  # One that a script has emptied posts nothing, which is an edit.
         data, files, name = self.form.data, self.form.files, self.bound.html_name
         return self.name not in row.data and self.widget.value_omitted_from_data(data, files, name)
 

@@ -7,6 +7,8 @@ from decimal import Decimal
 from threading import Barrier
 
 import pytest
+from django import forms
+from django.contrib import admin
 from django.core import signing
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
@@ -144,6 +146,57 @@ def test_the_same_change_by_both_is_no_conflict(
     save(admin_client, contract, data, **typed)
     save(admin_client, contract, data, **typed)
     assert stored(contract)[name] == mine
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("raw_id_fields", ["party", "witnesses"]),
+        ("autocomplete_fields", ["party", "witnesses"]),
+        ("filter_horizontal", ["witnesses"]),
+        ("radio_fields", {"party": admin.VERTICAL, "size": admin.VERTICAL}),
+    ],
+)
+def test_the_admins_other_widgets(admin_client, contract, monkeypatch, option, value):
+    monkeypatch.setattr(ContractAdmin, option, value)
+    data = load(admin_client, contract)
+    change(contract, party_id=2, witnesses=[2, 3], size="m")
+    before = stored(contract)
+    save(admin_client, contract, data)
+    assert stored(contract) == before
+    page = admin_client.post(url(contract), data | {"party": 3, "witnesses": 3})
+    assert "Party B C" in conflicts(page)
+    assert "Witnesses B, C C" in conflicts(page)
+
+
+def test_a_select_that_posts_nothing_is_cleared(admin_client, contract):
+    data = load(admin_client, contract)
+    del data["party"]
+    save(admin_client, contract, data)
+    assert stored(contract)["party_id"] is None
+
+
+def test_an_extra_field_that_stands_for_stored_data(admin_client, contract, monkeypatch):
+    class Own(ContractForm):
+        colour = forms.CharField()
+
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.initial["colour"] = self.instance.terms["a"]
+
+        def save(self, commit):
+            self.instance.terms = self.instance.terms | {"a": self.cleaned_data["colour"]}
+            return super().save(commit)
+
+    monkeypatch.setattr(ContractAdmin, "form", Own)
+    data = load(admin_client, contract)
+    change(contract, terms={"a": "red"})
+    save(admin_client, contract, data)
+    assert stored(contract)["terms"] == {"a": "red"}
+    page = admin_client.post(url(contract), data | {"colour": "blue"})
+    assert "Colour red blue" in conflicts(page)
+    save(admin_client, contract, inputs(page))
+    assert stored(contract)["terms"] == {"a": "blue"}
 
 
 def test_an_event_from_an_old_page_keeps_a_correction(admin_client):
