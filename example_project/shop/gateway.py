@@ -39,7 +39,7 @@ def charge(key: str, amount: Decimal) -> int:
     if entry.status != Charge.Status.PAID:
         raise CardDeclined("The card was declined.")
     if entry.requests == 2:
-        # The money is taken. TimeoutError tells the machine that it may have been.
+        # The money is taken, and the machine cannot tell.
         raise TimeoutError("The gateway's answer was lost.")
     return entry.pk
 

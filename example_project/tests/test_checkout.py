@@ -13,7 +13,7 @@ def teapot(db):
     ("quantity", "country", "ending", "undone", "charge", "left"),
     [
         (2, "France", "completed", [], "PAID", 3),
-        (51, "France", "failed", [], "DECLINED", 5),
+        (51, "France", "failed", ["payment"], "DECLINED", 5),
         (6, "France", "failed", ["payment"], "REFUNDED", 5),
         (2, "Atlantis", "failed", ["stock", "payment"], "REFUNDED", 5),
     ],

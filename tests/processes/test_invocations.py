@@ -60,7 +60,7 @@ def test_a_cancel_during_a_call_is_immediate_and_compensates_its_late_result(clu
     wait_until(has_settled, "the compensation")
     assert [returned.detail for returned in errand.seen("return")] == ["True"]
     assert [(one.key, one.detail) for one in errand.seen("refund")] == [(call.key, "'attempt 1'")]
-    assert events(errand) == ["hold", "cancel"]
+    assert events(errand) == ["hold", "cancel", "compensate"]
 
 
 def test_a_retry_that_overtakes_its_timed_out_twin_compensates_nothing(cluster):
