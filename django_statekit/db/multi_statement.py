@@ -139,7 +139,7 @@ def multi_statement(connection: Any) -> MultiStatementConnection | None:
     is_watched = connection.execute_wrappers or connection.queries_logged
     if is_watched or is_patched(connection, "cursor", "_cursor"):
         return None
-    sender: MultiStatementConnection | None = getattr(connection, "statekit_line", None)
+    sender: MultiStatementConnection | None = getattr(connection, "statekit_multi_statement", None)
     if not (
         sender and sender.driver is connection.connection and sender.zone is connection.timezone
     ):

@@ -85,7 +85,7 @@ def bind(
         if by_column and not _is_constant(values := by_column[len(forms)]):
             form, array = column.many(connection, values)
             arrays.append(array)
-        elif type(value) is column.unchanged:
+        elif type(value) is column.unchanged or (value is None and column.unchanged):
             singles.append(value)
         elif column.is_plain_json and value is not None:
             singles.append(to_json(column.field.get_prep_value(value)).decode())

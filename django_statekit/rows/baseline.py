@@ -6,7 +6,7 @@ import pickle
 import weakref
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from inspect import getattr_static
 from typing import Any
@@ -31,6 +31,12 @@ class _Fields:
         ours = {field for bound in machines_of(model) for field in (bound.field, bound.data_field)}
         self.all = [f for f in model._meta.concrete_fields if not (f in ours or f.primary_key)]
         self.writable = [field for field in self.all if not field.generated]
+        self.attnames: dict[str, Any] = {
+            name: field.attname
+            for field in model._meta.concrete_fields
+            for name in (field.name, field.attname)
+        }
+        self.is_rebuilt_on_load = overrides(model, ["from_db"])
         # These may keep their value outside `__dict__`.
         self.described = {
             f.attname for f in self.all if not _is_djangos(getattr_static(model, f.attname))
@@ -40,6 +46,7 @@ class _Fields:
             for f in self.writable
             if isinstance(f, JSONField | FileField | BinaryField) or not _is_djangos(f)
         ]
+        self.copied = self.described.union(self.mutable)
 
 
 def _is_djangos(thing: object) -> bool:
@@ -76,6 +83,9 @@ class Baseline:
     saves: dict[str, _Save] | None = None  # the last save of each field, if it may be rolled back
 
 
+_NOTHING_KNOWN = Baseline({}, {}, False)
+
+
 def baseline_of(instance: Model) -> Baseline | None:
     return getattr(instance._state, "statekit_baseline", None)
 
@@ -98,24 +108,29 @@ def note_loaded(instance: Model, names: Collection[str], loaded: Collection[Any]
 
 def note_locked(instance: Model) -> None:
     """A step's changes are those made from here on, whatever loading did to the instance."""
-    model = type(instance)
-    if _fields_of(model).described or overrides(model, ["from_db"]):
+    fields = _fields_of(type(instance))
+    if fields.described or fields.is_rebuilt_on_load:
         note_stored(instance, None, is_whole=False)
 
 
 def note_stored(instance: Model, names: Collection[str] | None, *, is_whole: bool) -> None:
     """The row holds what the instance has in the named fields, or in all that it has loaded."""
-    old, attributes = baseline_of(instance) or Baseline({}, {}, False), vars(instance)
+    old, attributes = baseline_of(instance) or _NOTHING_KNOWN, vars(instance)
     fields = _fields_of(type(instance))
-    known = [f.attname for f in instance._meta.concrete_fields if names is None or is_in(f, names)]
-    new = {name: attributes[name] for name in known if name in attributes}
-    for name in fields.described.intersection(known):
-        if names is not None or name in new or name in old.values:
-            new[name] = getattr(instance, name)
-    copies = {name: copy for name, copy in old.copies.items() if name not in new}
-    copies |= _copies(new, [*fields.mutable, *fields.described])
-    saves = old.saves and {name: save for name, save in old.saves.items() if name not in new}
-    set_baseline(instance, Baseline(old.values | new, copies, is_whole, saves))
+    values, copies, saves = old.values.copy(), old.copies.copy(), old.saves and old.saves.copy()
+    for name in set(map(fields.attnames.get, fields.attnames if names is None else names)):
+        if name in fields.described and (names is not None or name in attributes or name in values):
+            values[name] = getattr(instance, name)
+        elif name in attributes:
+            values[name] = attributes[name]
+        else:
+            continue
+        if name in fields.copied:
+            copies.pop(name, None)
+            copies |= _copies(values, [name])
+        if saves:
+            saves.pop(name, None)
+    set_baseline(instance, Baseline(values, copies, is_whole, saves))
 
 
 def note_refreshed(instance: Model, names: Collection[str] | None) -> None:
@@ -128,14 +143,13 @@ def note_refreshed(instance: Model, names: Collection[str] | None) -> None:
 
 def note_saved(instance: Model, db: str, names: Collection[str] | None, *, is_whole: bool) -> None:
     """As `note_stored`, but the edits count as unsaved again if the transaction is rolled back."""
-    old = baseline_of(instance)
-    if not (old and transaction.get_connection(db).in_atomic_block):
-        note_stored(instance, names, is_whole=is_whole)
-        return
-    edited = [f.attname for f in changed_fields(instance) if names is None or is_in(f, names)]
+    may_roll_back = baseline_of(instance) and transaction.get_connection(db).in_atomic_block
+    edited = changed_fields(instance) if may_roll_back else []
+    before = (baseline_of(instance) or _NOTHING_KNOWN).saves
     note_stored(instance, names, is_whole=is_whole)
-    saves = (old.saves or {}) | (dict.fromkeys(edited, _Save(db)) if edited else {})
-    set_baseline(instance, replace(baseline_of(instance) or old, saves=saves))
+    saved = [field.attname for field in edited if names is None or is_in(field, names)]
+    if baseline := (saved or before) and baseline_of(instance):
+        baseline.saves = (before or {}) | (dict.fromkeys(saved, _Save(db)) if saved else {})
 
 
 def is_in(field: AnyField, names: Collection[str]) -> bool:
@@ -147,7 +161,7 @@ def changed_fields(
 ) -> list[AnyField]:
     """Those assigned another value or edited in place. Without a baseline, all that are loaded."""
     fields, attributes = _fields_of(type(instance)), vars(instance)
-    baseline = since or baseline_of(instance) or Baseline({}, {}, False)
+    baseline = since or baseline_of(instance) or _NOTHING_KNOWN
     values, copies, saves = baseline.values, baseline.copies, baseline.saves
     changed = []
     for field in fields.writable if among is None else among:
@@ -155,7 +169,7 @@ def changed_fields(
         old, new = values.get(name, _ABSENT), attributes.get(name, _ABSENT)
         if name in fields.described and old is not _ABSENT:
             new = getattr(instance, name)
-        if new is _ABSENT:
+        if new is _ABSENT or (old is new and not saves and name not in copies):
             continue
         if old is _ABSENT or (saves and not saves.get(name, True)):
             is_changed = True
@@ -178,7 +192,7 @@ def merge(
 ) -> None:
     """Give an instance the values of a newer one of its row, apart from its own unsaved edits."""
     attributes, described = vars(instance), _fields_of(type(instance)).described
-    old, new = baseline_of(instance) or Baseline({}, {}, False), baseline_of(stored)
+    old, new = baseline_of(instance) or _NOTHING_KNOWN, baseline_of(stored)
     assert new
     edited, saves = changed_fields(instance), old.saves and old.saves.copy()
     for field in _fields_of(type(instance)).all:
@@ -227,6 +241,8 @@ def _restore(copy: bytes | list[Any]) -> Any:
 def _differs(field: AnyField, old: Any, new: Any) -> bool:
     if old is new:
         return False
+    if type(old) is type(new) and type(old) in IMMUTABLE:
+        return bool(old != new)
     if old is _ABSENT or is_expression(old) or is_expression(new):
         return True
     if isinstance(old, File) or isinstance(new, File):
