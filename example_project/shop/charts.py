@@ -94,24 +94,30 @@ order_machine = Machine(
     states={
         "cart": State(on={"checkout": To("awaiting_payment", guard=has_items, do=fix_amount)}),
         "awaiting_payment": State(
-            on={
-                "pay": "charging",
-                "bank_confirmed": To("fulfilment", guard=covers_amount),
-                "cancel": "cancelled",
-            },
+            # The parent holds the timer, so a declined card does not restart it.
             after={settings.PAYMENT_WINDOW: "expired"},
-        ),
-        "charging": State(
             on={"cancel": "cancelled"},
-            invoke=Invoke(
-                charge_card,
-                retry=Retry(attempts=5, backoff=Exponential(1, cap=60)),
-                timeout=30,
-                on_done=To("fulfilment", do=record_payment),
-                on_error="awaiting_payment",
-                compensate=refund,
-                middleware=[Logging()],
-            ),
+            initial="ready",
+            states={
+                "ready": State(
+                    label="Awaiting payment",
+                    on={
+                        "pay": "charging",
+                        "bank_confirmed": To("#fulfilment", guard=covers_amount),
+                    },
+                ),
+                "charging": State(
+                    invoke=Invoke(
+                        charge_card,
+                        retry=Retry(attempts=5, backoff=Exponential(1, cap=60)),
+                        timeout=30,
+                        on_done=To("#fulfilment", do=record_payment),
+                        on_error="ready",
+                        compensate=refund,
+                        middleware=[Logging()],
+                    ),
+                ),
+            },
         ),
         "fulfilment": State(
             initial="packing",

@@ -37,7 +37,7 @@ def test_the_demo_serves_works_and_stops(demo, capsys):
     order.send("checkout")
     order.send("pay")
     give_up = time.monotonic() + 90
-    while order.state == "charging" and time.monotonic() < give_up:
+    while order.state == "awaiting_payment.charging" and time.monotonic() < give_up:
         time.sleep(0.2)
         order.refresh_from_db()
     assert order.state == "fulfilment.packing"

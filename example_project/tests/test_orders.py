@@ -41,7 +41,7 @@ def test_an_empty_cart_cannot_check_out():
 def test_an_unpaid_order_expires(clock):
     order = order_after("checkout")
     clock.advance(19)
-    assert state(order) == "awaiting_payment"
+    assert state(order) == "awaiting_payment.ready"
     clock.advance(1)
     assert state(order) == "expired"
 
@@ -57,8 +57,24 @@ def test_three_requests_make_one_charge(clock):
 def test_a_declined_card_is_not_tried_again(clock):
     order = order_after("checkout", "pay", items=100)
     clock.advance(10)
-    assert state(order) == "awaiting_payment"
+    assert state(order) == "awaiting_payment.ready"
     assert ledger() == [(1250, "DECLINED", 2)]
+
+
+def test_a_declined_card_does_not_restart_the_deadline(clock):
+    order = order_after("checkout", items=100)
+    clock.advance(10)
+    order.send("pay")
+    clock.advance(10)
+    assert (state(order), ledger()) == ("expired", [(1250, "DECLINED", 2)])
+
+
+def test_expiring_during_a_charge_refunds(clock):
+    order = order_after("checkout", items=2)
+    clock.advance(18)
+    order.send("pay")
+    clock.advance(60)
+    assert (state(order), ledger()) == ("expired", [(25, "REFUNDED", 2)])
 
 
 def test_cancelling_after_a_lost_answer_refunds(clock):

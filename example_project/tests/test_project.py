@@ -48,7 +48,7 @@ def test_an_order_through_the_api(clock, client, admin_client):
     assert (order["total"], order["machine"]["events"]) == ("25.00", ["checkout"])
     url = f"/api/orders/{order['id']}/"
     assert client.get(url).status_code == client.post(f"{url}events/checkout/").status_code == 403
-    assert admin_client.post(f"{url}events/checkout/").json()["state"] == "awaiting_payment"
+    assert admin_client.post(f"{url}events/checkout/").json()["state"] == "awaiting_payment.ready"
     assert admin_client.post(f"{url}events/bank_confirmed/").status_code == 404
 
 

@@ -43,7 +43,7 @@ def test_a_repeat_counts_once(order, notify):
 )
 def test_a_bad_notice_changes_nothing(notify, changes, status):
     assert notify(**changes).status_code == status
-    assert Order.objects.get().state == "awaiting_payment"
+    assert Order.objects.get().state == "awaiting_payment.ready"
 
 
 def test_money_that_comes_too_late_is_refused(clock, notify):
