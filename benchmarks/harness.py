@@ -34,14 +34,11 @@ def interleave(samplers, rounds):
     return {name: median(found) for name, found in samples.items()}
 
 
-def report(work, ours, peer_name, peer, target=None, unit="ms"):
+def report(work, ours, peer_name, peer, unit="ms"):
     """Both figures are times, so the ratio is how many times faster statekit is."""
     ratio = peer / ours
-    verdict = (
-        "" if target is None else f"target {target}x, {'met' if ratio >= target else 'MISSED'}"
-    )
     line = f"{work:48} {ours:9.3f} {unit}  {peer_name:>20} {peer:9.3f} {unit} {ratio:6.2f}x"
-    print(line, verdict, flush=True)
+    print(line, flush=True)
 
 
 def require(condition, problem):

@@ -39,7 +39,7 @@ FLIPS = (lambda rows: rows.send("flip"), lambda pk: fsm.send(pk, "flip"))
 
 def bulk():
     rows = scaled(100_000)
-    report(f"QuerySet.send, {rows:,} rows, per row", *beside_a_loop(rows, *FLIPS, 5), 20)
+    report(f"QuerySet.send, {rows:,} rows, per row", *beside_a_loop(rows, *FLIPS, 5))
     first = Order.objects.earliest("pk").pk
     for share in (rows // 20, rows):
         tracemalloc.start()

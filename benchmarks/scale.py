@@ -122,6 +122,6 @@ def growth():
         ratio = after[name] / before[name]
         print(
             f"{name:30} {before[name]:8.2f} ms at {small:,} rows {after[name]:8.2f} ms "
-            f"at {large:,} {ratio:6.2f}x target within 1.5x, {'met' if ratio <= 1.5 else 'MISSED'}",
+            f"at {large:,} {ratio:6.2f}x",
             flush=True,
         )

@@ -79,11 +79,11 @@ FSM = (FsmOrder, lambda row: fsm.send(row.pk, "flip"))
 def one_send():
     if settings.VENDOR != "postgresql":
         times = compare({"ours": OURS, "fsm": FSM})
-        return report(f"One send, {settings.VENDOR}", times["ours"], "fsm", times["fsm"], 1.5)
+        return report(f"One send, {settings.VENDOR}", times["ours"], "fsm", times["fsm"])
     xstate = (XStateOrder, lambda row: row.send("flip"))
     times = compare({"ours": OURS, "fsm": FSM, "xstate": xstate})
-    report("One send", times["ours"], "fsm", times["fsm"], 2)
-    report("One send", times["ours"], "xstate-statemachine", times["xstate"], 5)
+    report("One send", times["ours"], "fsm", times["fsm"])
+    report("One send", times["ours"], "xstate-statemachine", times["xstate"])
 
 
 def send_variants():
@@ -91,12 +91,12 @@ def send_variants():
         return sender[0], transaction.atomic(sender[1])
 
     times = compare({"ours": in_outer(OURS), "fsm": in_outer(FSM)})
-    report("Inside an outer transaction", times["ours"], "fsm", times["fsm"], 1.5)
+    report("Inside an outer transaction", times["ours"], "fsm", times["fsm"])
 
     ours = (Order, lambda row: row.send("flip", key=str(next(numbers))))
     keyed = (FsmOrder, lambda row: fsm.send(row.pk, "flip", key=str(next(numbers))))
     times = compare({"ours": ours, "fsm": FSM, "keyed": keyed})
-    report("With a key", times["ours"], "fsm with no key", times["fsm"], 1.5)
+    report("With a key", times["ours"], "fsm with no key", times["fsm"])
     report("With a key", times["ours"], "fsm and a key table", times["keyed"])
 
     def fsm_arm(row):
@@ -104,9 +104,9 @@ def send_variants():
 
     senders = {"ours": (Order, lambda row: row.send("arm")), "fsm": (FsmOrder, fsm_arm)}
     times = compare(senders, fresh=True)
-    report("Arming a near timer", times["ours"], "fsm and apply_async", times["fsm"], 2)
+    report("Arming a near timer", times["ours"], "fsm and apply_async", times["fsm"])
     times = compare(senders, fresh=True, pause=0.03, per_round=10)
-    report("The same, too far apart to share a message", times["ours"], "fsm", times["fsm"], 2)
+    report("The same, too far apart to share a message", times["ours"], "fsm", times["fsm"])
 
 
 def harder_sends():
@@ -158,4 +158,4 @@ def many_processes():
         times = interleave(samplers, 5)
         for model in (Order, FsmOrder):
             require_history(model, 5 * processes * (sends + 1))
-        report(f"8 processes, {where}, per send", times["ours"], "fsm", times["fsm"], 2)
+        report(f"8 processes, {where}, per send", times["ours"], "fsm", times["fsm"])

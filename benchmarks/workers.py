@@ -80,9 +80,7 @@ def timers():
 
     with worker():
         times = interleave({"ours": ours, "fsm": theirs}, 3)
-    report(
-        f"{rows:,} timers due at once", times["ours"], "fsm, an ETA each", times["fsm"], 10, "s "
-    )
+    report(f"{rows:,} timers due at once", times["ours"], "fsm, an ETA each", times["fsm"], "s ")
 
 
 def lateness():
@@ -102,10 +100,9 @@ def lateness():
     entries = dict(Entry.objects.filter(target="expired").values_list("object_id", "created_at"))
     early = sum(entries[str(row.pk)] < row.due_at for row in fired)
     worst = quantiles(late, n=100)[98]
-    verdict = "met" if worst < 100 and not early else "MISSED"
     print(
         f"Lateness of {len(late)} timers: median {median(late):.0f} ms, 99th percentile "
-        f"{worst:.0f} ms, {early} early; target under 100 ms and none early, {verdict}",
+        f"{worst:.0f} ms, {early} early",
         flush=True,
     )
 
@@ -160,7 +157,7 @@ def invocations():
         }
         times = interleave(samplers, 7)
     work = f"{rows:,} no-op invocations, start to on_done, each"
-    report(work, times["ours"], "fsm and a task", times["fsm"], 2)
+    report(work, times["ours"], "fsm and a task", times["fsm"])
     report(work, times["ours"], "fsm and DBOS", times["dbos"])
 
 

@@ -22,6 +22,24 @@ client.force_login(User.objects.create_superuser("ada"))
 print(client.get("/admin/shop/order/1/change/").content.decode())
 """
 
+DECLINED_PAYMENT = """
+from django_statekit import Executor, Machine, VirtualClock
+from shop.models import Order, order_machine
+options = order_machine.xstate_options()
+options["services"] = {"charge_card": lambda call: 1 / 0}
+clock = VirtualClock()
+machine = Machine.from_xstate(order_machine.to_xstate(), **options)
+order = Executor(machine, clock=clock, instance=Order())
+if order.snapshot.value == "cart":
+    order.send("checkout")
+clock.advance(6)
+order.send("pay")
+for seconds in (3, 1):
+    clock.advance(seconds)
+    print(order.snapshot.value)
+"""
+EXPIRES_ON_TIME = "awaiting_payment.ready\nexpired\n"
+
 
 class Reader:
     def __init__(self, folder):
@@ -79,6 +97,7 @@ def reader(tmp_path):
 def test_the_tutorial_ends_with_a_fired_timer_and_an_admin_page(reader):
     reader.follow(ROOT / "docs" / "tutorial.md")
     assert "The cart is empty." in reader.shell(ADMIN_PAGE)
+    assert reader.shell(DECLINED_PAYMENT) == EXPIRES_ON_TIME
 
 
 def test_the_readme_ends_with_a_charge_a_fired_timer_and_an_admin_page(reader):
@@ -90,3 +109,4 @@ def test_the_readme_ends_with_a_charge_a_fired_timer_and_an_admin_page(reader):
     )
     reader.wait_for(states, "paid expired\n")
     assert "charge_card" in reader.shell(ADMIN_PAGE)
+    assert reader.shell(DECLINED_PAYMENT) == EXPIRES_ON_TIME

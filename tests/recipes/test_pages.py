@@ -5,15 +5,18 @@ import pytest
 
 from django_statekit import recipes
 
-PAGES = Path(__file__).parents[2] / "docs" / "recipes"
+PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
+STEPS = {"saga": [("step", print, print)], "wizard": ["step", "last"]}
+NAMED_AFTER_STEPS = {"step", "last", "compensating_step"}
 
 
 @pytest.mark.parametrize("recipe", [name for name in recipes.__all__ if name.islower()])
-def test_a_page_draws_the_machine_of_its_example(recipe):
-    text = (PAGES / f"{recipe}.md").read_text()
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL))
-    example = {"__name__": __name__}
-    exec(blocks["python"], example)
-    assert blocks["mermaid"] == example["machine"].to_mermaid()
-    assert example["machine"].lint() == []
-    assert f"({recipe}.md)" in (PAGES / "index.md").read_text()
+def test_the_manual_names_each_state_and_event_of_a_recipe(recipe):
+    options = {"steps": STEPS[recipe]} if recipe in STEPS else {}
+    machine = getattr(recipes, recipe)(**options)
+    [section] = [part for part in PAGE.read_text().split("\n## ") if f"\n`{recipe}(" in part]
+    states = machine.to_xstate()["states"]
+    events = {event for state in states.values() for event in state.get("on", ())}
+    named = set(re.findall(r"`(\w+)`", section))
+    assert (states.keys() | events) - NAMED_AFTER_STEPS - named == set()
+    assert machine.lint() == []
