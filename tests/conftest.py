@@ -6,6 +6,7 @@ from django.db import connections
 from django.db.models.signals import post_save
 
 from django_statekit.db import clock as db_clock
+from django_statekit.retry import Retry
 from django_statekit.rows.bound_machine import machine_of
 from django_statekit.testing import virtual_time
 from tests.app.models import Thing
@@ -82,6 +83,12 @@ def together(transactional_db):
         return results
 
     return together
+
+
+@pytest.fixture(autouse=True)
+def exact_default_waits(request, monkeypatch):
+    if "jitter" not in request.node.name:
+        monkeypatch.setitem(vars(Retry().backoff), "jitter", 0)
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import ValidationError
 
-from django_statekit.middleware import Call, Middleware
+from django_statekit.middleware import Call, Middleware, check_middleware
 from django_statekit.retry import Retry, as_timedelta
 
 from . import refusals
@@ -129,8 +129,14 @@ class BaseMachine:
         timeout: timedelta | float = DEFAULT_TIMEOUT,
         queue: str | None = None,
         name: str | None = None,
+        middleware: Sequence[Middleware] = (),
     ) -> Callable[[ListenerT], ListenerT]:
         """Register a function of one `Call` to hear an output, or those under a wildcard."""
+
+        try:
+            check_middleware(middleware, is_for_listener=True)
+        except ValueError as error:
+            raise ChartError(f'Machine "{self.name}": a listener of "{output}": {error}') from None
 
         def register(fn: ListenerT) -> ListenerT:
             known = self.listeners.setdefault(plain(output), {})
@@ -140,7 +146,9 @@ class BaseMachine:
                     f'Machine "{self.name}" has two listeners named "{stable}" for "{output}", and '
                     "pending outputs are found by name. Give one on_output(..., name=...)."
                 )
-            known[stable] = Listener(plain(output), stable, fn, retry, as_timedelta(timeout), queue)
+            known[stable] = Listener(
+                plain(output), stable, fn, retry, as_timedelta(timeout), queue, tuple(middleware)
+            )
             return fn
 
         return register

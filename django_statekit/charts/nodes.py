@@ -143,6 +143,7 @@ class Listener:
     retry: Retry
     timeout: timedelta
     queue: str | None
+    middleware: tuple[Middleware, ...]
 
 
 @dataclass(frozen=True, slots=True)

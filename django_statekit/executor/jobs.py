@@ -30,6 +30,7 @@ from django_statekit.middleware import (
     Retrying,
     placement,
 )
+from django_statekit.retry import as_timedelta
 
 from .virtual_clock import VirtualClock
 
@@ -97,7 +98,7 @@ class MemoryJobs:
         jobs = [self._invocation(name, given, snapshot) for name, given in result.invocations]
         for listener, data in output_data(self._machine, result):
             state = new_state(Kind.OUTPUT, self._now(), data)
-            jobs.append(MemoryJob(listener.name, listener.name, state))
+            jobs.append(self._new_job(listener.name, state))
         return jobs
 
     def update(self, stopped: Sequence[str], started: Sequence[MemoryJob]) -> None:
@@ -247,17 +248,22 @@ class MemoryJobs:
         queue = self._outputs[listener]
         queue.popleft()
         if queue:
-            job, changed = queue[0], queue[0].changed
-            self.store(job, move(job.state, "release", due_at=self._now()))
+            job, changed, now = queue[0], queue[0].changed, self._now()
+            self.store(job, move(job.state, "release", due_at=max(job.state.due_at or now, now)))
             job.changed = changed  # A backlog is not a loop, so `mark` lets it drain in one go.
 
     def _invocation(self, name: str, given: InvocationState, snapshot: Snapshot) -> MemoryJob:
         data = invocation_data(self._machine, name, given, snapshot)
-        state = new_state(Kind.INVOCATION, self._now(), data)
+        return self._new_job(name, new_state(Kind.INVOCATION, self._now(), data))
+
+    def _new_job(self, name: str, state: JobState) -> MemoryJob:
         function = find_function(self._machine, name, state)
         job = MemoryJob(name, function.name, state)
-        key = placement(function.middleware, self._next_call(job, function)).unique_key
-        job.state = state._replace(unique_key=key, data=data | {"unique_key": key})
+        placed = placement(function.middleware, self._next_call(job, function))
+        job.state = state._replace(due_at=self._now() + as_timedelta(placed.delay))
+        if state.kind == Kind.INVOCATION:
+            key = placed.unique_key
+            job.state = job.state._replace(unique_key=key, data=state.data | {"unique_key": key})
         return job
 
     def _next_call(self, job: MemoryJob, function: JobFunction) -> Call:

@@ -1,10 +1,16 @@
 """Publishing a wake-up without ever failing, or waiting long for a broker that is down."""
 
 import math
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from celery import current_app
 from celery.utils.quorum_queues import detect_quorum_queues
@@ -18,6 +24,7 @@ SWEEP_TASK = "statekit.sweep"
 
 COOL_OFF = 10
 _TIMEOUT = 1
+_LONGEST_WAIT = 1.5  # for a sender
 _TIMEOUT_OPTIONS = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
 _HUNG_AFTER = timedelta(hours=1)
 
@@ -40,34 +47,93 @@ def _time_limit() -> float:
 
 
 class Broker:
-    """A connection of its own, since Celery's default ones can block for ever on a dead broker."""
+    """Publishes from a thread, since not every transport has a time-out, nor has a DNS lookup."""
 
     def __init__(self) -> None:
-        self.app: Any = None
-        self.producer: Any = None
         self.cool_off_until = 0.0
+        self._publisher: _Publisher | None = None
 
     def publish(self, args: tuple[object, ...], queue: str, countdown: float | None) -> bool:
-        started = time.monotonic()
-        if started < self.cool_off_until:
+        """False if the message is not known to have gone. A slow broker may yet get it."""
+        now = time.monotonic()
+        if now < self.cool_off_until:
             return False
+        stalled_at = self._publisher.stalled_at if self._publisher else 0
+        if stalled_at and now > stalled_at + COOL_OFF:
+            self.close()
+        publisher = self._publisher = self._publisher or _Publisher(self)
         app = current_app._get_current_object()  # type: ignore[attr-defined]
-        reused = self.producer is not None and self.app is app
+        sent = publisher.submit(_Message(app, args, queue, countdown and now + countdown))
+        try:
+            return sent.result(0 if publisher.stalled_at else _LONGEST_WAIT)
+        except TimeoutError:
+            if not publisher.stalled_at:
+                publisher.stalled_at = time.monotonic()
+                logger.warning("The broker is slow to answer. Sends no longer wait for it.")
+            return False
+
+    def close(self) -> None:
+        if self._publisher:
+            self._publisher.retire()
+        self._publisher = None
+
+
+class _Message(NamedTuple):
+    app: Any
+    args: tuple[object, ...]
+    queue: str
+    due: float | None  # by `time.monotonic()`
+
+
+class _Publisher:
+    """A thread, and a connection of its own with short time-outs."""
+
+    def __init__(self, broker: Broker) -> None:
+        self.stalled_at = 0.0  # when a sender gave up waiting, if the thread has yet to catch up
+        self._broker = broker
+        self._app: Any = None
+        self._producer: Any = None
+        self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        threading.Thread(target=self._run, name="statekit-broker", daemon=True).start()
+
+    def submit(self, message: _Message) -> Future[bool]:
+        sent: Future[bool] = Future()
+        # Tracers read the sender's context when a task is published.
+        self._tasks.put(partial(copy_context().run, self._answer, message, sent))
+        return sent
+
+    def retire(self) -> None:
+        self._tasks.put(None)
+
+    def _run(self) -> None:
+        while task := self._tasks.get():
+            task()
+        self._disconnect()
+
+    def _answer(self, message: _Message, sent: Future[bool]) -> None:
+        is_sent = time.monotonic() >= self._broker.cool_off_until and self._publish(message)
+        if self._tasks.empty():
+            self.stalled_at = 0
+        sent.set_result(is_sent)
+
+    def _publish(self, message: _Message) -> bool:
+        started = time.monotonic()
+        reused = self._producer is not None and self._app is message.app
         try:
             if not reused:
-                self._connect(app)
-            self._send(args, queue, countdown)
+                self._connect(message.app)
+            self._send(message)
         except Exception as error:
-            answered = self.producer is not None and time.monotonic() - started < _TIMEOUT
+            answered = self._producer is not None and time.monotonic() - started < _TIMEOUT
             self._disconnect()
-            if answered and reused:
-                # Most likely the broker closed an idle connection.
-                return self.publish(args, queue, countdown)
+            if reused and (answered or self._has_failover):
+                # Most likely the broker closed an idle connection, or one node of several is down.
+                return self._publish(message)
             if answered:
                 # Such as a queue that the project has not declared. Others must not suffer.
-                log_error(f'Could not publish to the queue "{queue or "default"}"', error)
+                log_error(f'Could not publish to the queue "{message.queue or "default"}"', error)
             else:
-                self.cool_off_until = time.monotonic() + COOL_OFF
+                self._broker.cool_off_until = time.monotonic() + COOL_OFF
                 logger.warning(
                     "Could not reach the broker (%s). Jobs are stored for the sweep to run.",
                     type(error).__name__,
@@ -75,35 +141,39 @@ class Broker:
             return False
         return True
 
-    def _send(self, args: tuple[object, ...], queue: str, countdown: float | None) -> None:
-        self.app.send_task(
+    def _send(self, message: _Message) -> None:
+        countdown = max(message.due - time.monotonic(), 0) if message.due else 0
+        self._app.send_task(
             RUN_TASK,
-            args,
-            countdown=math.ceil(countdown) if countdown and self.whole_seconds else countdown,
-            producer=self.producer,
+            message.args,
+            countdown=(math.ceil(countdown) if self._whole_seconds else countdown) or None,
+            producer=self._producer,
             retry=False,
             ignore_result=True,
             add_to_parent=False,
-            time_limit=self.time_limit,
-            soft_time_limit=self.time_limit,
-            **routing(queue),
+            time_limit=self._time_limit,
+            soft_time_limit=self._time_limit,
+            **routing(message.queue),
         )
 
     def _connect(self, app: Any) -> None:
         self._disconnect()
-        bounds = {"max_retries": 0}
-        driver = app.connection_for_write().transport.driver_type
+        usual = app.connection_for_write()
+        driver, others = usual.transport.driver_type, max(len(usual.alt) - 1, 0)
+        # kombu moves on to the next URL only when it retries.
+        bounds = {"max_retries": others, "connect_retries_timeout": None}
         if driver in ("redis", "amqp"):
             bounds |= dict.fromkeys(_TIMEOUT_OPTIONS, _TIMEOUT)
-        connection = app.connection_for_write(connect_timeout=_TIMEOUT, transport_options=bounds)
+        connection = app.connection_for_write(
+            connect_timeout=_TIMEOUT, transport_options=bounds, failover_strategy="round-robin"
+        )
         # Delays on quorum queues are cut down to whole seconds, which would make them early.
-        self.whole_seconds = detect_quorum_queues(app, driver)[0]
-        self.time_limit = _time_limit()
-        self.app = app
-        self.producer = app.amqp.Producer(connection.default_channel, auto_declare=False)
+        self._whole_seconds = detect_quorum_queues(app, driver)[0]
+        self._time_limit, self._has_failover, self._app = _time_limit(), bool(others), app
+        self._producer = app.amqp.Producer(connection.default_channel, auto_declare=False)
 
     def _disconnect(self) -> None:
-        producer, self.producer = self.producer, None
+        producer, self._producer = self._producer, None
         if producer is not None:
             # Unlike close(), this says nothing to a broker that may not answer.
             with suppress(Exception):

@@ -102,7 +102,15 @@ def find_function(
         listener = machine.listeners.get(output, {}).get(name)
         if listener is None:
             raise Missing(f'The output "{output}" has no listener "{name}".')
-        return JobFunction(machine, job.kind, name, listener.fn, listener.retry, listener.timeout)
+        return JobFunction(
+            machine,
+            job.kind,
+            name,
+            listener.fn,
+            listener.retry,
+            listener.timeout,
+            listener.middleware,
+        )
     found = machine.chart.invocations.get(name)
     if found is None:
         raise Missing(f'The chart has no invocation "{name}".')

@@ -1,9 +1,9 @@
-"""Wrappers around an invocation's attempts and its enqueueing, and the runner of one attempt."""
+"""Wrappers around a call's attempts and its enqueueing, and the runner of one attempt."""
 
 from .call import Call, Middleware, Proceed
 from .circuits import CircuitStore, MemoryCircuitStore
 from .compose import chain, check_middleware, placement
-from .enqueue import Placement, Route, Unique
+from .enqueue import EnqueueMiddleware, Placement, Route, Unique
 from .errors import CircuitOpen, Crashed, DuplicateJob
 from .logs import Logging
 from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded
@@ -16,6 +16,7 @@ __all__ = [
     "CircuitStore",
     "Crashed",
     "DuplicateJob",
+    "EnqueueMiddleware",
     "FailOn",
     "Failed",
     "Logging",

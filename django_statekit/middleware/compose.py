@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from django_statekit.retry import as_timedelta
+
 from .call import Call, Middleware, Proceed
-from .enqueue import Placement, Route, Unique
+from .enqueue import Placement, Unique
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def chain(*middleware: Middleware) -> Middleware:
     return Chain(middleware)
 
 
-def check_middleware(middleware: Iterable[Middleware]) -> None:
+def check_middleware(middleware: Iterable[Middleware], *, is_for_listener: bool = False) -> None:
     """Raise ValueError for a list that cannot run."""
     if isinstance(middleware, str) or not isinstance(middleware, Iterable):
         raise ValueError(f"Middleware is given as a list. Write [{middleware!r}].")
@@ -46,6 +48,12 @@ def check_middleware(middleware: Iterable[Middleware]) -> None:
             raise ValueError(
                 f"Middleware {layer.__name__} is a class. List an instance: {layer.__name__}(...)."
             )
+        if hasattr(layer, "on_enqueue") and not callable(layer):
+            raise ValueError(
+                f"Middleware {layer!r} has no __call__. Make it a subclass of EnqueueMiddleware."
+            )
+        if inspect.iscoroutinefunction(getattr(layer, "on_enqueue", None)):
+            raise ValueError(f"on_enqueue of {layer!r} is async, but a step cannot wait.")
         if not callable(layer):
             raise ValueError(
                 f"Middleware {layer!r} is not callable. List a function of (call, proceed)."
@@ -61,6 +69,8 @@ def check_middleware(middleware: Iterable[Middleware]) -> None:
             raise ValueError(
                 f"Middleware {layer!r} takes the wrong arguments. Define it with (call, proceed)."
             ) from None
+    if is_for_listener and any(isinstance(layer, Unique) for layer in layers):
+        raise ValueError("Unique is for invocations, since a listener hears every output.")
     if sum(isinstance(layer, Unique) for layer in layers) > 1:
         raise ValueError(
             "A middleware chain has more than one Unique, but a job has only one key. "
@@ -69,11 +79,12 @@ def check_middleware(middleware: Iterable[Middleware]) -> None:
 
 
 def placement(middleware: Iterable[Middleware], call: Call) -> Placement:
-    """Where a call's job goes. The innermost `Route` that names a queue wins."""
-    queue = key = None
+    """Where a call's job goes. The innermost middleware has the last word."""
+    job = Placement()
     for layer in flatten(middleware):
-        if isinstance(layer, Route):
-            queue = (layer.queue(call) if callable(layer.queue) else layer.queue) or queue
-        elif isinstance(layer, Unique):
-            key = layer.key(call)
-    return Placement(queue, None if key is None else str(key))
+        if on_enqueue := getattr(layer, "on_enqueue", None):
+            on_enqueue(call, job)
+            as_timedelta(job.delay)
+            if not all(isinstance(text, str | None) for text in (job.queue, job.unique_key)):
+                raise TypeError(f"Middleware {layer!r} must set `queue` and `unique_key` to text.")
+    return job

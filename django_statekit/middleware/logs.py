@@ -1,7 +1,7 @@
 """One log line per attempt."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -14,13 +14,23 @@ logger = logging.getLogger("django_statekit.middleware")
 
 @dataclass(frozen=True)
 class Logging:
-    """Log success as info, a failure that will be retried as a warning, a final one as an error.
+    """Log each attempt, at the level for how it ended.
 
     An error's text may hold private data, so only its type is logged unless `tracebacks` is set.
     """
 
     logger: logging.Logger | str = logger
     tracebacks: bool = False
+    _: KW_ONLY
+    success: int = logging.INFO
+    postponed: int = logging.INFO
+    retrying: int = logging.WARNING
+    failure: int = logging.ERROR
+
+    def __post_init__(self) -> None:
+        for level in (self.success, self.postponed, self.retrying, self.failure):
+            if type(level) is not int:
+                raise TypeError(f"Logging takes levels such as logging.DEBUG, not {level!r}.")
 
     def __call__(self, call: Call, proceed: Proceed) -> Any:
         # Whether a failure is final is known only after the outer layers have had their say.
@@ -33,15 +43,18 @@ class Logging:
         error_type = None if error is None else type(error).__name__
         match outcome:
             case Succeeded():
-                level, ending = logging.INFO, "succeeded"
+                level, ending = self.success, "succeeded"
             case Postponed(delay=delay):
-                level, ending = logging.INFO, f"postponed {delay.total_seconds():g}s, circuit open"
+                level, ending = (
+                    self.postponed,
+                    f"postponed {delay.total_seconds():g}s, circuit open",
+                )
             case Retrying(delay=delay):
-                level = logging.WARNING
+                level = self.retrying
                 ending = f"raised {error_type}, retrying in {delay.total_seconds():g}s"
             case Failed(gave_up=gave_up):
                 why = "permanent" if gave_up is None else type(gave_up).__name__
-                level, ending = logging.ERROR, f"raised {error_type}, giving up: {why}"
+                level, ending = self.failure, f"raised {error_type}, giving up: {why}"
         to = logging.getLogger(self.logger) if isinstance(self.logger, str) else self.logger
         to.log(
             level,

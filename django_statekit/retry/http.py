@@ -1,6 +1,6 @@
 """httpx transports that retry. They need the `http` extra."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
@@ -10,6 +10,9 @@ import httpx
 from .backoff import as_timedelta
 from .errors import GaveUp, Permanent, RetryAfter
 from .policy import Retry
+
+Statuses = Collection[int] | Callable[[int], object]
+"""The status codes to retry, or a function that says whether to retry one."""
 
 STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
@@ -28,14 +31,14 @@ class _Rules:
     def __init__(
         self,
         retry: Retry | None,
-        statuses: Collection[int],
+        statuses: Statuses,
         methods: Collection[str],
         max_retry_after: timedelta | float,
     ) -> None:
         retry = retry or Retry(name="http")
         self._repeating = replace(retry, on=(*_MAYBE_SENT, _BadStatus))
         self._connecting = replace(retry, on=_NEVER_SENT)
-        self._statuses = frozenset(statuses)
+        self._is_retried = statuses if callable(statuses) else frozenset(statuses).__contains__
         self._methods = frozenset(method.upper() for method in methods)
         self._max_retry_after = as_timedelta(max_retry_after)
 
@@ -46,7 +49,7 @@ class _Rules:
         return self._repeating if idempotent and replayable else self._connecting
 
     def check(self, response: httpx.Response, policy: Retry) -> None:
-        if response.status_code not in self._statuses:
+        if not self._is_retried(response.status_code):
             return
         asked = _retry_after(response)
         if policy is self._connecting or (asked or 0) > self._max_retry_after.total_seconds():
@@ -81,7 +84,7 @@ class RetryTransport(httpx.BaseTransport):
         transport: httpx.BaseTransport | None = None,
         *,
         retry: Retry | None = None,
-        statuses: Collection[int] = STATUSES,
+        statuses: Statuses = STATUSES,
         methods: Collection[str] = IDEMPOTENT_METHODS,
         max_retry_after: timedelta | float = 60,
     ) -> None:
@@ -116,7 +119,7 @@ class AsyncRetryTransport(httpx.AsyncBaseTransport):
         transport: httpx.AsyncBaseTransport | None = None,
         *,
         retry: Retry | None = None,
-        statuses: Collection[int] = STATUSES,
+        statuses: Statuses = STATUSES,
         methods: Collection[str] = IDEMPOTENT_METHODS,
         max_retry_after: timedelta | float = 60,
     ) -> None:

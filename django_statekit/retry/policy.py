@@ -32,7 +32,8 @@ from .throttle import Throttle
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_DEFAULT_BACKOFF = Exponential(1, cap=60)
+# With jitter, calls that failed together do not all come back together.
+_DEFAULT_BACKOFF = Exponential(1, cap=60, jitter=0.25)
 
 
 @dataclass(frozen=True)

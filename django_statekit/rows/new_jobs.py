@@ -16,7 +16,8 @@ from django_statekit.conf import options
 from django_statekit.db.querysets import write_database
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.functions import invocation_data, output_data
-from django_statekit.middleware import placement
+from django_statekit.middleware import Placement, placement
+from django_statekit.retry import as_timedelta
 from django_statekit.tables import Job
 
 from . import job_changes
@@ -92,10 +93,7 @@ def _start(
     job = new_job(row, bound, record, Job.Kind.INVOCATION, invocation.name, row.now, data=data)
     job.queue = invocation.definition.queue or ""
     if invocation.middleware or options().middleware:
-        function = function_of(bound, job)
-        call = next_call(row.db, bound, job, function, row.instance, row.now)
-        placed = placement(function.middleware, call)
-        job.queue = placed.queue or job.queue
+        placed = _place(row, bound, job)
         if placed.unique_key is not None:
             job.unique_key = data["unique_key"] = digest(placed.unique_key)
             if _insert_if_unique(row, job):
@@ -104,6 +102,16 @@ def _start(
             vars(job).update(refused._asdict(), unique_key=None)
     row.writes.add_job(job)
     return job
+
+
+def _place(row: LockedRow, bound: BoundMachine, job: Job) -> Placement:
+    """Let the job's middleware choose its queue and delay it."""
+    function = function_of(bound, job)
+    placed = placement(
+        function.middleware, next_call(row.db, bound, job, function, row.instance, row.now)
+    )
+    job.queue, job.due_at = placed.queue or job.queue, row.now + as_timedelta(placed.delay)
+    return placed
 
 
 def _insert_if_unique(row: LockedRow, job: Job) -> bool:
@@ -123,6 +131,8 @@ def _outgoing(
     for listener, data in output_data(bound.machine, result):
         job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
         job.queue = listener.queue or ""
+        if listener.middleware:
+            _place(row, bound, job)
         yield job
     for message in result.messages:
         data = _addressed(message)

@@ -38,7 +38,7 @@ def celery_app(**conf):
         try:
             yield app
         finally:
-            waker.broker._disconnect()
+            waker.broker.close()
 
 
 def losing_messages():

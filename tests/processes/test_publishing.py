@@ -1,12 +1,14 @@
 """What a sender puts on a real broker, and what a broken one costs it. No worker runs here."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from urllib.parse import urlsplit
 
 import pytest
 from django.db import connections, transaction
 
-from django_statekit.jobs import wakeups
+from django_statekit.jobs import broker, wakeups
 from django_statekit.models import Entry, Job
 from faults.processes import free_port, wait_until
 
@@ -148,3 +150,37 @@ def test_threads_share_one_connection(cluster, relay):
 
     assert_published(cluster, 9)
     assert relay.connections == opened
+
+
+@pytest.mark.parametrize("separator", [list, ";".join])
+def test_every_url_is_tried(cluster, separator, caplog):
+    live = cluster.conf["broker_url"]
+    dead = [f"{urlsplit(live).scheme}://127.0.0.1:{free_port()}" for _ in range(2)]
+    with celery_app(**cluster.conf | {"broker_url": separator([*dead, live])}):
+        arm(10)
+
+    assert_published(cluster, 1)
+    assert not outages(caplog)
+
+
+@pytest.mark.timeout(30)
+def test_a_wake_up_gets_past_a_first_url_that_never_answers(cluster):
+    live = cluster.conf["broker_url"]
+    with Relay(live) as relay, celery_app(**cluster.conf | {"broker_url": [relay.url, live]}):
+        relay.silent = True
+        arm(10)
+        assert_published(cluster, 1)
+
+
+@pytest.mark.timeout(30)
+def test_a_transport_with_no_time_out_holds_up_no_send(monkeypatch, caplog):
+    """As SQS does when its endpoint is silent."""
+    answer, published = threading.Event(), []
+    monkeypatch.setattr(broker, "_LONGEST_WAIT", 0.05)
+    with celery_app(broker_url="memory://") as app:
+        monkeypatch.setattr(app, "send_task", lambda *a, **k: published.append(answer.wait()))
+        for seconds in (10, 20, 30):
+            arm(seconds)
+        assert (published, caplog.text.count("slow to answer")) == ([], 1)
+        answer.set()
+        wait_until(lambda: len(published) == 3, "the late messages")

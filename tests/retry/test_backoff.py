@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from django_statekit.retry import Constant, Exponential, Linear, as_timedelta
+from django_statekit.retry import Constant, Exponential, Linear, Retry, as_timedelta
 
 
 @pytest.mark.parametrize(
@@ -49,3 +49,9 @@ def test_other_types_are_not_durations(value):
 def test_options_out_of_range_are_named(option):
     with pytest.raises(ValueError, match=option):
         Exponential(1, **{option: -1})
+
+
+def test_the_default_policy_has_jitter():
+    waits = {Retry().backoff(3).total_seconds() for _ in range(20)}
+    assert len(waits) > 1
+    assert all(3 <= wait <= 4 for wait in waits)

@@ -82,6 +82,10 @@ def test_passing_failures_are_retried_with_the_same_body(send, waits, failure):
     assert waits == [1, 2]
 
 
+def test_statuses_may_be_a_function(send):
+    assert send(Server(529, 503), statuses=lambda status: status > 520).status_code == 503
+
+
 def test_statuses_are_configurable(send):
     assert send(Server(409)).status_code == 409
     assert send(Server(409, 503), statuses={409}).status_code == 503
