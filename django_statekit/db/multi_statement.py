@@ -5,19 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 from django.db import IntegrityError, OperationalError
-from django.db.backends.utils import CursorWrapper
 
 from django_statekit.conf import options
 
 from .patches import is_patched, is_tested, is_tested_django
 
-_KEPT_CURSORS = 64
-_KEPT_ROWS = 2  # A cursor holds on to its last result.
 _CANCEL_TIMEOUT = 5
 
 
 class MultiStatementConnection:
-    """Sends through Django's cursors, and keeps them: a new one is slow to set up."""
+    """One connection of the driver's, reached through Django's cursors."""
 
     begin: str
     commit: tuple[str, ...]
@@ -27,24 +24,17 @@ class MultiStatementConnection:
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.driver = connection.connection
-        self.zone = connection.timezone
         # Another backend may have work to do for each cursor, such as choosing a tenant.
         is_djangos = type(connection).__module__.startswith("django.")
         self.is_usable = is_djangos and is_tested_django() and self._can_join()
         self.has_sent = False
-        self._kept: dict[tuple[str, ...], tuple[str, Any]] = {}
 
-    def send(self, statements: tuple[str, ...], parameters: Sequence[Any]) -> Any:
-        """The cursor, at the last result. After an error, `has_sent` says whether the first ran."""
+    def send(self, statements: Sequence[str], parameters: Sequence[Any]) -> list[Any]:
+        """The last one's rows. After an error, `has_sent` says whether the first ran."""
         self.has_sent = False
-        kept = self._kept.pop(statements, None)
-        text, cursor = kept or ("; ".join(statements), self.connection.cursor())
-        self._execute(cursor, text, parameters, len(statements))
-        if type(cursor) is CursorWrapper and cursor.cursor.rowcount <= _KEPT_ROWS:
-            if len(self._kept) >= _KEPT_CURSORS:
-                self._kept.clear()
-            self._kept[statements] = text, cursor
-        return cursor
+        with self.connection.cursor() as cursor:
+            self._execute(cursor, "; ".join(statements), parameters, len(statements))
+            return list(cursor.fetchall()) if statements[-1].startswith("SELECT") else []
 
     def is_ready(self) -> bool:
         return True
@@ -103,6 +93,8 @@ class _PostgreSQL(MultiStatementConnection):
 
 
 class _MySQL(MultiStatementConnection):
+    """Saves three round trips of six, which counts once the database is across a network."""
+
     # As Django does it. After BEGIN, a deadlock would leave later statements to commit one by one.
     begin, commit = "SET autocommit = 0", ("COMMIT", "SET autocommit = 1")
 
@@ -140,8 +132,6 @@ def multi_statement(connection: Any) -> MultiStatementConnection | None:
     if is_watched or is_patched(connection, "cursor", "_cursor"):
         return None
     sender: MultiStatementConnection | None = getattr(connection, "statekit_multi_statement", None)
-    if not (
-        sender and sender.driver is connection.connection and sender.zone is connection.timezone
-    ):
+    if not (sender and sender.driver is connection.connection):
         sender = connection.statekit_multi_statement = _BY_VENDOR[connection.vendor](connection)
     return sender if sender.is_usable and sender.is_ready() and options().JOIN_STATEMENTS else None

@@ -89,7 +89,7 @@ class Transaction(Atomic):
 
     def open_with(
         self, sender: MultiStatementConnection, sql: str, parameters: Sequence[Any]
-    ) -> Any:
+    ) -> list[Any]:
         try:
             return sender.send((self.opening, sql), parameters)
         finally:
@@ -101,14 +101,10 @@ class Transaction(Atomic):
 def read(connection: BaseDatabaseWrapper, sql: str, parameters: Sequence[Any]) -> list[Any]:
     block = connection.atomic_blocks[-1] if connection.atomic_blocks else None
     if isinstance(block, Transaction) and block.sender and block.opening:
-        cursor = block.open_with(block.sender, sql, parameters)
-    elif block and (sender := multi_statement(connection)):
-        cursor = sender.send((sql,), parameters)
-    else:
-        with connection.cursor() as cursor:
-            cursor.execute(sql, parameters)
-            return list(cursor.fetchall())
-    return list(cursor.fetchall())
+        return block.open_with(block.sender, sql, parameters)
+    with connection.cursor() as cursor:
+        cursor.execute(sql, parameters)
+        return list(cursor.fetchall())
 
 
 def write(
@@ -125,11 +121,11 @@ def write(
         if block.sender.can_cancel:
             block.sender.send((*statements, *block.closing), together)
         else:
-            block.sender.send(tuple(statements), together)
+            block.sender.send(statements, together)
             block.sender.send(block.closing, ())
         block.closing = ()
     elif block and (sender := multi_statement(connection)):
-        sender.send(tuple(statements), together)
+        sender.send(statements, together)
     elif connection.vendor == "postgresql":
         *others, final = statements
         parts = ", ".join([f"w{n} AS ({sql})" for n, sql in enumerate(others)])

@@ -348,7 +348,7 @@ def test_an_action_can_iterate_over_rows_that_it_locks(row_that):
     assert seen == [row]
 
 
-def test_a_new_connection_gets_new_cursors(row_that):
+def test_a_send_works_on_a_new_connection(row_that):
     first, second = row_that(), Thing.objects.create()
     first.send("go")
     connection.close()
