@@ -18,11 +18,16 @@ def check_models(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
     for config in apps.get_app_configs() if app_configs is None else app_configs:
         for model in config.get_models():
             for field in model._meta.local_fields:
-                if isinstance(field, StateField) and not field.is_copy:
+                if isinstance(field, StateField) and not _is_plain_column(model, field):
                     found += _field(model, field)
             if machines_of(model):
                 found += _clashes(model)
     return found
+
+
+def _is_plain_column(model: type[Model], field: StateField) -> bool:
+    """An audit app copies the field, or as django-pghistory does, rebuilds it with no machine."""
+    return field.is_copy or (field.machine is None and not issubclass(model, StateMachineMixin))
 
 
 def _field(model: type[Model], field: StateField) -> Iterator[CheckMessage]:

@@ -75,6 +75,19 @@ def among(rows: QuerySet[Any], field: "Field[Any, Any]", keys: Sequence[Any]) ->
     return rows.filter(**{f"{field.attname}__in": values})
 
 
+def only_loaded(rows: QuerySet[Any]) -> list[str] | None:
+    """The fields that `only()` or `defer()` leaves, or None if neither was used."""
+    mask = rows.query.get_select_mask()
+    return [field.attname for field in rows.model._meta.concrete_fields if field in mask] or None
+
+
+def distinct_values(rows: QuerySet[Any], *columns: str) -> list[Any]:
+    """Of the rows that `update()` would write, which ignores `select_for_update()`."""
+    values = rows.order_by().values_list(*columns).distinct()
+    values.query.select_for_update = False
+    return list(values)
+
+
 def without_peer_conditions(rows: QuerySet[Any]) -> QuerySet[Any]:
     """Drop the conditions that compare a row with others of its table, which steps then change."""
     rows = rows.order_by()

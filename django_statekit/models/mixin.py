@@ -9,7 +9,7 @@ from django.db.models.signals import class_prepared, pre_save
 from django.dispatch import receiver
 
 from django_statekit.db.querysets import write_database
-from django_statekit.db.save_hooks import HookedModel, Names, Save
+from django_statekit.db.save_hooks import HookedModel, Names, Save, self_setting_fields
 from django_statekit.rows import baseline, ordinary_saves, raw_saves
 from django_statekit.rows.bound_machine import machine_of, machines_of
 from django_statekit.rows.locked_row import row_in_step, run_or_queue
@@ -60,7 +60,7 @@ class StateMachineMixin(HookedModel):
         elif force_insert or (names is None and not ordinary_saves.knows_row(self, db)):
             _insert(self, db, save)
         else:
-            if pre_save.has_listeners(type(self)):
+            if pre_save.has_listeners(type(self)) or self_setting_fields(type(self)):
                 ordinary_saves.with_current_row(self, db, names, save)
             else:
                 save()
@@ -80,8 +80,8 @@ class StateMachineMixin(HookedModel):
         self,
         using: str | None = None,
         fields: Iterable[str] | None = None,
-        *args: Any,
-        **kwargs: Any,
+        from_queryset: models.QuerySet[Any] | None = None,
+        **options: Any,
     ) -> None:
         machines = machines_of(type(self))
         if fields is not None:
@@ -89,10 +89,12 @@ class StateMachineMixin(HookedModel):
             fields = list(fields)
             machines = [b for b in machines if b.name in fields or b.data_field.name in fields]
             fields += [field.name for b in machines for field in (b.field, b.data_field)]
-        super().refresh_from_db(using, fields, *args, **kwargs)
+        if from_queryset is not None:  # An override in a later base may not take it.
+            options["from_queryset"] = from_queryset
+        super().refresh_from_db(using, fields, **options)
         for bound in machines:
             vars(self).pop(bound.loaded_key, None)
-        baseline.note_refreshed(self, fields)
+        baseline.note_refreshed(self, fields, from_queryset)
 
     def validate_unique(self, exclude: Collection[str] | None = None) -> None:
         super().validate_unique(_without_states(self, exclude))

@@ -11,7 +11,7 @@ from django.db.models.fields.json import KeyTransform
 
 from django_statekit.charts.snapshot import known_path
 from django_statekit.db import clock, select_sql
-from django_statekit.db.querysets import all_rows, among, chunks
+from django_statekit.db.querysets import all_rows, among, chunks, distinct_values
 from django_statekit.retry import as_timedelta
 from django_statekit.rows.baseline import is_in, note_saved, note_stored, set_baseline
 from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
@@ -69,7 +69,7 @@ class StateQuerySet(models.QuerySet[M]):
         columns = [pk.attname, *(bound.model._meta.pk.attname for bound in affected)]
         with transaction.atomic(using=db):
             select_sql.lock_database(db, self.model)
-            found = list(self.using(db).order_by().values_list(*columns).distinct())
+            found = distinct_values(self.using(db), *columns)
             rows = self
             if connections[db].features.has_select_for_update:
                 # A row that joins the filter meanwhile would be updated and not noticed.

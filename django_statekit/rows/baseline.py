@@ -13,13 +13,15 @@ from typing import Any
 
 from django.core.files import File
 from django.db import transaction
-from django.db.models import BinaryField, FileField, JSONField, Model
+from django.db.models import BinaryField, FileField, JSONField, Model, QuerySet
 
 from django_statekit.charts.values import IMMUTABLE
+from django_statekit.db.querysets import only_loaded
 from django_statekit.db.save_hooks import overrides
 from django_statekit.db.select_sql import AnyField
 
 from .bound_machine import machines_of
+from .other_apps import field_pairs, tell_trackers
 
 _ABSENT = object()
 
@@ -36,6 +38,7 @@ class _Fields:
             for field in model._meta.concrete_fields
             for name in (field.name, field.attname)
         }
+        self.pairs = [pair for pair in field_pairs(model) if set(pair) <= set(self.writable)]
         self.is_rebuilt_on_load = overrides(model, ["from_db"])
         # These may keep their value outside `__dict__`.
         self.described = {
@@ -133,7 +136,12 @@ def note_stored(instance: Model, names: Collection[str] | None, *, is_whole: boo
     set_baseline(instance, Baseline(values, copies, is_whole, saves))
 
 
-def note_refreshed(instance: Model, names: Collection[str] | None) -> None:
+def note_refreshed(
+    instance: Model, names: Collection[str] | None, rows: QuerySet[Any] | None
+) -> None:
+    """Takes what `refresh_from_db()` was given."""
+    if names is None and rows is not None:
+        names = only_loaded(rows)
     if names is None:
         # Django takes a field that is not in `__dict__` for deferred, and leaves it as it is.
         note_stored(instance, list(vars(instance)), is_whole=True)
@@ -164,7 +172,7 @@ def changed_fields(
     baseline = since or baseline_of(instance) or _NOTHING_KNOWN
     values, copies, saves = baseline.values, baseline.copies, baseline.saves
     changed = []
-    for field in fields.writable if among is None else among:
+    for field in fields.writable if among is None or fields.pairs else among:
         name = field.attname
         old, new = values.get(name, _ABSENT), attributes.get(name, _ABSENT)
         if name in fields.described and old is not _ABSENT:
@@ -179,7 +187,17 @@ def changed_fields(
             is_changed = old is not new and _differs(field, old, new)
         if is_changed:
             changed.append(field)
-    return changed
+    return _with_partners(changed, fields.pairs, among) if fields.pairs else changed
+
+
+def _with_partners(
+    changed: list[AnyField], pairs: Iterable[Collection[AnyField]], among: Iterable[AnyField] | None
+) -> list[AnyField]:
+    """Half of one writer's value with half of another's would be a value that neither gave."""
+    for pair in pairs:
+        if any(field in changed for field in pair):
+            changed += [field for field in pair if field not in changed]
+    return changed if among is None else [field for field in among if field in changed]
 
 
 def merge(
@@ -195,6 +213,7 @@ def merge(
     old, new = baseline_of(instance) or _NOTHING_KNOWN, baseline_of(stored)
     assert new
     edited, saves = changed_fields(instance), old.saves and old.saves.copy()
+    taken = []
     for field in _fields_of(type(instance)).all:
         name = field.attname
         is_loaded = name in attributes or (name in described and name in old.values)
@@ -204,13 +223,16 @@ def merge(
         # An equal value stays, since its holder may refer to it and go on to edit it in place.
         if not is_loaded or _differs(field, getattr(instance, name), value):
             setattr(instance, name, value.name if isinstance(value, File) else value)
+            taken.append(field)
             if saves:
                 saves.pop(name, None)
     for bound in machines_of(type(instance)):
         for field in (bound.field, bound.data_field):
             attributes[field.attname] = getattr(stored, field.attname)
+            taken.append(field)
         attributes.pop(bound.loaded_key, None)
     set_baseline(instance, Baseline(new.values, new.copies, is_whole, saves))
+    tell_trackers(instance, taken)
 
 
 def is_expression(value: Any) -> bool:
@@ -249,8 +271,10 @@ def _differs(field: AnyField, old: Any, new: Any) -> bool:
         old, new = (_restore(_copy(value)) for value in (old, new))
     if _is_same(old, new):
         return False
-    # One may be another form of the other, as when reading turns a Decimal into Money.
     with suppress(Exception):
+        if type(old) is type(new) and type(old).__eq__ is not object.__eq__ and old != new:
+            return True  # The column may hold only a part of it, such as Money's amount.
+        # One may be another form of the other, as when reading turns a Decimal into Money.
         return not _is_same(field.get_prep_value(old), field.get_prep_value(new))
     return True
 

@@ -88,6 +88,10 @@ def test_a_model_without_the_mixin(define):
     assert define(models.Model, state=StateField(switch)) == ["E002"]
 
 
+def test_an_audit_apps_model_may_have_a_field_that_is_rebuilt_without_its_machine(define):
+    assert define(models.Model, state=StateField(switch).clone()) == []
+
+
 def test_a_child_model_that_hides_the_handle(define):
     define(StateMachineMixin, state=StateField(switch))
     (parent,) = define.registry.get_models()

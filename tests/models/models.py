@@ -3,6 +3,7 @@ from datetime import timedelta
 from importlib.util import find_spec
 
 from django.contrib.auth.models import AbstractUser
+from django.contrib.contenttypes.fields import GenericForeignKey
 from django.db import models
 from django.db.models.query_utils import DeferredAttribute
 from django.utils.translation import gettext_lazy as _
@@ -173,6 +174,22 @@ class OddFields(Base):
     wrapped = WrappedField(null=True)
 
 
+class DoubledField(models.IntegerField):
+    def pre_save(self, instance, add):
+        instance.doubled = 2 * (instance.entries + len(instance.note))
+        return instance.doubled
+
+
+class Derived(Base):
+    doubled = DoubledField(default=0)
+
+
+class Pointer(Base):
+    kind = models.ForeignKey("contenttypes.ContentType", models.DO_NOTHING, db_constraint=False)
+    key = models.IntegerField()
+    target = GenericForeignKey("kind", "key")
+
+
 class Booking(StateMachineMixin, models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     state = StateField(billing_machine)
@@ -202,11 +219,15 @@ class Member(Base, AbstractUser):
 
 
 if find_spec("model_utils"):
+    from model_utils import FieldTracker
     from model_utils.fields import MonitorField
     from model_utils.models import SoftDeletableModel
 
     class SoftAfter(Base, SoftDeletableModel):
         moved_at = MonitorField(monitor="state", null=True, default=None)
+
+    class Tracked(Base):
+        tracker = FieldTracker()
 
     class SoftBefore(SoftDeletableModel, Base):
         pass

@@ -242,7 +242,8 @@ def test_a_dump_is_restored_exactly_and_fires_nothing(kind, tmp_path):
         row = ChildTicket.objects.create()
         row.send("open", {"price": Decimal("1.50"), "$decimal": "text"}, key="k")
         before = tables()
-        call_command("dumpdata", "models", "django_statekit", format=kind, output=dump, verbosity=0)
+        labels = ["models.Ticket", "models.ChildTicket", "django_statekit"]
+        call_command("dumpdata", *labels, format=kind, output=dump, verbosity=0)
         for model in (Ticket, Entry, Job):
             model.objects.all().delete()
         call_command("loaddata", dump, verbosity=0)

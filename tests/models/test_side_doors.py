@@ -134,3 +134,9 @@ def test_a_form_checks_a_constraint_on_the_state():
     assert "one_new" in str(form({"note": "x"}).errors)
     first.send("open")
     assert form({"note": "x"}).is_valid()
+
+
+def test_an_update_of_rows_that_are_selected_for_update(clock):
+    row = Ticket.objects.create()
+    assert Ticket.objects.select_for_update().update(state="open") == 1
+    assert events(fresh(row)) == ["create", "adopt"]

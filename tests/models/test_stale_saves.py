@@ -18,6 +18,7 @@ from tests.app.models import Order, Thing
 from tests.db.models import Pair
 from tests.helpers import fresh
 
+from . import models
 from .models import ChildOfPlain, ChildTicket, GrandchildTicket, Listing, ProxyTicket, Ticket
 
 pytestmark = pytest.mark.django_db
@@ -293,3 +294,63 @@ def test_any_story_stores_the_last_write_of_each_field(mount, story):
             if move == "send":
                 unsaved.pop(name, None)
         assert Thing.objects.values("count", "note").get(pk=row.pk) == stored
+
+
+def test_a_field_that_works_itself_out_sees_todays_row():
+    row = models.Derived.objects.create()
+    fresh(row).send("open")
+    row.note = "abc"
+    row.save()
+    assert fresh(row).doubled == 2 * (2 + 3)
+
+
+def test_a_refresh_of_some_fields_by_a_queryset(thing):
+    step_elsewhere(thing, count=5)
+    thing.note = "mine"
+    thing.refresh_from_db(from_queryset=Thing.objects.defer("count", "note"))
+    thing.save()
+    assert values(fresh(thing))[:2] == (5, "mine")
+
+
+def test_a_generic_foreign_key_is_one_field(mount):
+    first, second = (models.Plain.objects.create() for _ in range(2))
+    other = Ticket.objects.create()
+    chart = {"a": State(on={"go": To(do=lambda step: setattr(step.instance, "target", other))})}
+    row = mount(Machine("m", initial="a", states=chart), models.Pointer).objects.create(
+        target=first
+    )
+    fresh(row).send("go")
+    row.target = second
+    row.save()
+    assert fresh(row).target == second
+
+
+def test_an_amount_and_its_currency_are_one_field(mount):
+    money = pytest.importorskip("djmoney.money").Money
+    reprice = To(do=lambda step: setattr(step.instance, "price", money(*step.payload)))
+    chart = Machine("m", initial="a", states={"a": State(on={"reprice": reprice})})
+    row = mount(chart, models.Priced).objects.create(price=money("5.00", "EUR"))
+    row.send("reprice", ["5.00", "USD"])
+    assert row.price == money(5, "USD")
+    fresh(row).send("reprice", [1000, "JPY"])
+    row.price = money(7, "USD")
+    row.save()
+    assert fresh(row).price == money(7, "USD")
+
+
+@pytest.mark.parametrize("sender", [lambda row: row, fresh])
+def test_model_utils_takes_a_step_for_no_unsaved_edit(sender):
+    pytest.importorskip("model_utils")
+    monitored = models.SoftAfter.objects.create()
+    sender(monitored).send("open")
+    moved_at = fresh(monitored).moved_at
+    monitored.save()
+    assert fresh(monitored).moved_at == moved_at
+
+
+def test_a_field_tracker_sees_only_unsaved_edits_after_a_send():
+    pytest.importorskip("model_utils")
+    row = models.Tracked.objects.create()
+    row.note = "mine"
+    row.send("open")
+    assert row.tracker.changed() == {"note": ""}

@@ -58,7 +58,7 @@ def selections():
     waiting = Thing.objects.filter(state="a")
     place = Window(RowNumber(), partition_by="note", order_by="pk")
     peers = waiting.filter(note=OuterRef("note"))
-    first = peers.values("note").annotate(first=Min("pk")).values("first")
+    first = peers.values("note").annotate(first=Min("pk")).values("first")[:1]
     return [
         Thing.objects.all(),
         waiting.filter(note="x"),
