@@ -42,7 +42,7 @@ class Step(ABC):
 
     @abstractmethod
     def raise_event(self, name: str, payload: Any = None) -> None:
-        """Handle another event before this step ends. If no state handles it, it is dropped."""
+        """Handle another event before this step ends. It is dropped if no active state takes it."""
 
     @abstractmethod
     def emit(self, name: str, payload: Any = None) -> None:
