@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from . import limits
 from .codecs import ANY_PAYLOAD, ContextCodec
 from .configuration import ALWAYS, Configuration, Plan
-from .definition import At
+from .definition import At, Guard
 from .errors import ChartError, NeverSettles
 from .names import name_problem, plain
 from .nodes import Invocation, Node, Timer, Transition, owner_of
@@ -55,6 +55,7 @@ class Macrostep(Step):
         "_payload",
         "_raised",
         "_sends",
+        "_shared_context",
         "_stored_payload",
         "_unknown",
         "_work",
@@ -81,7 +82,7 @@ class Macrostep(Step):
         self._machine = machine
         self._before = snapshot
         self._configuration = snapshot.configuration
-        self._context = snapshot.context
+        self._context = self._shared_context = snapshot.context
         self._unknown = snapshot.unknown
         self._payload = payload
         self._stored_payload = stored_payload
@@ -102,7 +103,7 @@ class Macrostep(Step):
 
     @property
     def context(self) -> Any:
-        if self._context is not self._before.context:
+        if self._context is not self._shared_context:
             return self._context
         if self._unknown:
             # Copied together, so that unknown keys follow their records wherever those move.
@@ -167,10 +168,8 @@ class Macrostep(Step):
             return choices.unguarded
         if choices.only is not None:
             for transition in choices.only:
-                guard = transition.guard
-                if guard is None or (answer := guard(self)):
+                if transition.guard is None or self._passes(transition.guard):
                     return (transition,)
-                self._keep_refusal(answer)
             return ()
         return self._select_across_regions(choices.chains)
 
@@ -182,16 +181,23 @@ class Macrostep(Step):
         for chain in chains:
             for transition in chain:
                 if transition not in passed:
-                    answer = transition.guard is None or transition.guard(self)
-                    passed[transition] = bool(answer)
-                    self._keep_refusal(answer)
+                    passed[transition] = transition.guard is None or self._passes(transition.guard)
                 if passed[transition]:
                     break
         return tuple(transition for transition in passed if passed[transition])
 
-    def _keep_refusal(self, answer: object) -> None:
+    def _passes(self, guard: Guard) -> bool:
+        """The guard gets its own copy of the context, which is kept only if it passes."""
+        context, unknown = self._context, self._unknown
+        self._shared_context = context
+        answer = guard(self)
+        self._shared_context = self._before.context
+        if answer:
+            return True
+        self._context, self._unknown = context, unknown
         if self.refusal is None and isinstance(answer, Refuse):
             self.refusal = answer
+        return False
 
     def take(self, selected: tuple[Transition, ...]) -> None:
         source = self._configuration

@@ -291,3 +291,24 @@ def test_matches_takes_an_ancestor_and_refuses_a_misspelling():
     assert [snapshot.matches(p) for p in ("parent", "parent.a", "parent.b")] == [True, True, False]
     with pytest.raises(ValueError, match='Did you mean "parent"'):
         snapshot.matches("parnt")
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_guard_that_fails_leaves_the_context_as_it_was(parallel):
+    def spend(step):
+        step.context["credit"] -= 10
+        return step.context["credit"] >= 0
+
+    def earn(step):
+        step.context["credit"] += 1
+
+    states = {
+        "a": State(on={"buy": [To("bought", guard=spend), To("b", do=earn)]}),
+        "b": State(always=[To("bought", guard=spend), To("c", do=earn)]),
+        "c": State(),
+        "bought": State(),
+    }
+    regions = {"shop": State(initial="a", states=states), "log": State(on={"buy": To()})}
+    for credit, left in [(5, 7), (9, 0), (12, 2)]:
+        machine = chart(regions, context={"credit": credit}, parallel=parallel)
+        assert after(machine, "buy").context == {"credit": left}
