@@ -1,6 +1,17 @@
 """Statecharts on Django models. This module holds the names that need no Django."""
 
-from .charts.definition import SYSTEM, At, Event, Final, History, Invoke, Parallel, State, To
+from .charts.definition import (
+    SYSTEM,
+    At,
+    Children,
+    Event,
+    Final,
+    History,
+    Invoke,
+    Parallel,
+    State,
+    To,
+)
 from .charts.errors import ChartError, EventRefused, NeverSettles, Stranded, Unstorable
 from .charts.snapshot import Result, Snapshot
 from .charts.step import Refuse, Step
@@ -14,6 +25,7 @@ __all__ = [
     "At",
     "Call",
     "ChartError",
+    "Children",
     "Event",
     "EventRefused",
     "Executor",

@@ -14,6 +14,7 @@ class StatekitConfig(AppConfig):
         from .checks import register_checks
         from .conf import options
         from .jobs.wakeups import wake
+        from .models.children import link_children
         from .models.managers import add_state_methods
         from .rows.bound_machine import machines_of
         from .rows.pending_writes import jobs_scheduled
@@ -22,6 +23,7 @@ class StatekitConfig(AppConfig):
         jobs_scheduled.connect(wake)
         for model in filter(machines_of, apps.get_models()):
             add_state_methods(model)  # again, for managers that were added to a finished class
+        link_children()
         tasks.schedule_sweep_everywhere()
         if collector := options().METRICS:
             metrics.set_collector(import_string(collector)())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .charts import storage
-from .charts.definition import Delay, Event, Invoke
+from .charts.definition import Children, Delay, Event, Invoke
 from .charts.machine import BaseMachine
 from .charts.nodes import Finding
 from .charts.snapshot import Snapshot
@@ -32,7 +32,7 @@ class Machine(BaseMachine):
         config: Source,
         actions: Mapping[str, Callable[..., object]] | None = None,
         guards: Mapping[str, Callable[..., object]] | None = None,
-        services: Mapping[str, Callable[[Call], Any] | Invoke] | None = None,
+        services: Mapping[str, Callable[[Call], Any] | Invoke | Children] | None = None,
         delays: Mapping[str, Delay] | None = None,
         *,
         strict: bool = True,

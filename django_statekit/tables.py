@@ -112,6 +112,8 @@ class Job(OfRow):
         COMPENSATION = "compensation", _("compensation")
         OUTPUT = "output", _("output")
         MESSAGE = "message", _("message")
+        JOIN = "join", _("join")
+        NOTICE = "notice", _("notice")
 
     class Status(models.TextChoices):
         PENDING = "pending", _("pending")

@@ -32,6 +32,8 @@ def event_labels(machine: Machine) -> dict[str, str]:
         labels[call.done_event] = _("%s succeeded") % call.label
         labels[call.error_event] = _("%s failed") % call.label
         labels[compensation_event(call.name)] = _("Compensation of %s") % call.label
+    for join in machine.chart.joins.values():
+        labels[join.done_event] = _("%s finished") % join.label
     return labels | {name: str(event.label) for name, event in machine.events.items()}
 
 
@@ -53,7 +55,7 @@ def job_name(job: Job) -> str:
 
 
 def job_due(job: Job, now: datetime) -> str:
-    if job.due_at is None:
+    if job.due_at is None or (job.kind, job.status) == (Job.Kind.JOIN, Job.Status.WAITING):
         return ""
     seconds = (job.due_at - now).total_seconds()
     if seconds < 0:

@@ -10,7 +10,7 @@ from .definition import SYSTEM
 from .machine import BaseMachine
 from .macrostep import Macrostep
 from .nodes import INTERNAL, owner_of
-from .snapshot import Result, Snapshot, known_path
+from .snapshot import JOIN_WAITING, Result, Snapshot, known_path, missing_joins
 
 ADOPTED = f"{INTERNAL}adopt"
 FORCED = f"{INTERNAL}force"
@@ -26,7 +26,7 @@ def catch_up(
     instance: Any,
     now: datetime,
 ) -> Result:
-    """Give the active states the timers that the chart has for them, running no action.
+    """Give the active states the timers and joins that the chart has for them, running no action.
 
     A new timer counts from its state's time in `entered`, or from now. Invocations are never
     started here: nobody knows whether a row that was put in a state has had its work done.
@@ -44,6 +44,8 @@ def catch_up(
     for timer in () if configuration.done else configuration.timers:
         if timer.name not in snapshot.timers:
             step.start_timers([timer], entered.get(timer.node.path))
+    for join in missing_joins(snapshot):
+        step.set_join(join, JOIN_WAITING)
     return step.result()
 
 

@@ -13,7 +13,18 @@ from django_statekit.retry import Retry, as_timedelta
 
 from . import limits
 from .codecs import context_codec
-from .definition import At, BaseState, Final, History, Invoke, Parallel, State, To, Version4To
+from .definition import (
+    At,
+    BaseState,
+    Children,
+    Final,
+    History,
+    Invoke,
+    Parallel,
+    State,
+    To,
+    Version4To,
+)
 from .errors import ChartError, suggestion
 from .names import duration_name, function_name, humanize, name_problem, plain
 from .nodes import (
@@ -21,6 +32,7 @@ from .nodes import (
     Chart,
     Finding,
     Invocation,
+    Join,
     Kind,
     Node,
     Timer,
@@ -86,6 +98,7 @@ class _Compiler:
         self.nodes: dict[str, Node] = {}
         self.timers: dict[str, Timer] = {}
         self.invocations: dict[str, Invocation] = {}
+        self.joins: dict[str, Join] = {}
         self.internal_events: set[str] = set()
         self.tolerated: list[Finding] = []
 
@@ -99,7 +112,14 @@ class _Compiler:
             self.check_links(node)
         codec = context_codec(self.name, context)
         return Chart(
-            self.name, root, self.nodes, self.timers, self.invocations, codec, self.tolerated
+            self.name,
+            root,
+            self.nodes,
+            self.timers,
+            self.invocations,
+            codec,
+            self.tolerated,
+            self.joins,
         )
 
     def fail(self, problem: str) -> NoReturn:
@@ -165,7 +185,11 @@ class _Compiler:
         self.link_initial(node, definition)
         after = self.mapping(node, "after")
         node.timers = tuple(self.add_timer(node, delay, after[delay]) for delay in after)
-        node.invocations = tuple(self.add_invocation(node, i) for i in listed(definition.invoke))
+        for invoke in listed(definition.invoke):
+            if isinstance(invoke, Children):
+                node.joins += (self.add_join(node, invoke),)
+            else:
+                node.invocations += (self.add_invocation(node, invoke),)
         if node.children:
             self.add_internal(node, node.done_event, "its on_done", definition.on_done)
         elif definition.on_done:
@@ -318,18 +342,39 @@ class _Compiler:
         self.add_internal(node, timer.event, f'its timer "{label}"', transitions)
         return timer
 
-    def add_invocation(self, node: Node, invoke: Any) -> Invocation:
-        if not isinstance(invoke, Invoke) or not callable(invoke.fn):
-            self.fail(f"`invoke` of {node} must be Invoke(function) or a list of them.")
-        label = invoke.name or function_name(invoke.fn) or "call"
+    def invocation_name(self, node: Node, label: str, kind: str) -> str:
         name = work_name(node.path, label)
         if problem := name_problem(label):
             self.fail(f"the name of an invocation in {node} {problem}")
-        if name in self.invocations or name in self.timers:
+        if name in self.invocations or name in self.timers or name in self.joins:
             self.fail(
                 f'{node} has two invocations named "{label}", and pending work is found by name. '
-                "Give one Invoke(name=...)."
+                f"Give one {kind}(name=...)."
             )
+        return name
+
+    def add_join(self, node: Node, children: Children) -> Join:
+        if problem := name_problem(children.relation):
+            self.fail(f"the relation of Children in {node} {problem}")
+        label = children.name or children.relation
+        name = self.invocation_name(node, label, "Children")
+        until = () if children.until is None else tuple(map(plain, listed(children.until)))
+        for state in until:
+            if problem := name_problem(state):
+                self.fail(f'a state in `until` of "{label}" in {node} {problem}')
+        on_exit = plain(children.on_exit)
+        if on_exit is not None and (problem := name_problem(on_exit)):
+            self.fail(f'the event in `on_exit` of "{label}" in {node} {problem}')
+        done = internal_event("result", node.path, label)
+        join = self.joins[name] = Join(name, node, done, children, until, on_exit, label)
+        self.add_internal(node, done, f'the result of "{label}"', children.on_done)
+        return join
+
+    def add_invocation(self, node: Node, invoke: Any) -> Invocation:
+        if not isinstance(invoke, Invoke) or not callable(invoke.fn):
+            self.fail(f"`invoke` of {node} must be Invoke(function), Children() or a list of them.")
+        label = invoke.name or function_name(invoke.fn) or "call"
+        name = self.invocation_name(node, label, "Invoke")
         if not isinstance(invoke.retry, Retry):
             self.fail(f'`retry` of "{label}" in {node} must be a Retry, such as Retry(attempts=5).')
         if not (invoke.compensate is None or callable(invoke.compensate)):

@@ -185,7 +185,7 @@ def _plan(
     entering = []
     for node, following in zip_longest(ordered, ordered[1:]):
         finished = _finished_by(node, following, active) if node.kind == "final" else ()
-        if finished or node.entry or node.timers or node.invocations:
+        if finished or node.entry or node.timers or node.invocations or node.joins:
             entering.append((node, finished))
     exits = tuple(action for node in exited for action in node.exit)
     paths = frozenset(node.path for node in exited)

@@ -88,6 +88,20 @@ class Invoke:
     source: str | None = None  # the `src` that an XState config knows it by
 
 
+@dataclass(frozen=True)
+class Children:
+    """An `invoke` that is done when each related row has finished, or is in a state of `until`."""
+
+    relation: str
+    until: str | Sequence[str] | None = None
+    on_done: Transitions = ()
+    on_exit: str | None = None  # the event for the open children, if the state is left first
+    field: str | None = None  # the children's StateField, if they have several
+    _: KW_ONLY
+    name: str | None = None
+    source: str | None = None  # the `src` that an XState config knows it by
+
+
 @dataclass(frozen=True, kw_only=True)
 class Event:
     """What an event needs beyond its name."""
@@ -115,7 +129,7 @@ class State(BaseState):
     on: Mapping[Any, Transitions] = field(default_factory=dict)
     after: Mapping[Any, Transitions] = field(default_factory=dict)
     always: Transitions = ()
-    invoke: Invoke | Sequence[Invoke] = ()
+    invoke: Invoke | Children | Sequence[Invoke | Children] = ()
     initial: str | None = None
     states: Mapping[Any, BaseState | History] = field(default_factory=dict)
     on_done: Transitions = ()

@@ -21,7 +21,7 @@ from .errors import ChartError, EventRefused, Unstorable, suggestion
 from .macrostep import GuardDryRun, Macrostep
 from .names import function_name, humanize, name_problem, plain
 from .nodes import INTERNAL, Listener, is_wildcard, wildcard_matches
-from .snapshot import Result, Snapshot, TimerState
+from .snapshot import JOIN_DONE, Result, Snapshot, TimerState
 
 ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 
@@ -246,6 +246,21 @@ class BaseMachine:
         event = self.chart.timers[timer].event
         step = Macrostep(self, snapshot, event, None, None, instance, SYSTEM, now)
         step.set_timer(timer, TimerState(snapshot.timers[timer].due, fired=True))
+        return step.run_internal()
+
+    def finish_join(
+        self,
+        snapshot: Snapshot,
+        name: str,
+        stored: Any,
+        *,
+        instance: Any = None,
+        now: datetime | None = None,
+    ) -> Result:
+        """Apply the counts of a `Children` that has no open child left."""
+        join, counts = self.chart.joins[name], ANY_PAYLOAD.load(stored)
+        step = Macrostep(self, snapshot, join.done_event, counts, stored, instance, SYSTEM, now)
+        step.set_join(join, JOIN_DONE)
         return step.run_internal()
 
     def finish(

@@ -14,8 +14,17 @@ from .configuration import ALWAYS, Configuration, Plan
 from .definition import At, Guard
 from .errors import ChartError, NeverSettles
 from .names import name_problem, plain
-from .nodes import Invocation, Node, Timer, Transition, owner_of
-from .snapshot import InvocationState, Message, Output, Result, Snapshot, TimerState, is_active
+from .nodes import Invocation, Join, Node, Timer, Transition, owner_of
+from .snapshot import (
+    JOIN_WAITING,
+    InvocationState,
+    Message,
+    Output,
+    Result,
+    Snapshot,
+    TimerState,
+    is_active,
+)
 from .step import Refuse, Step
 
 T = TypeVar("T")
@@ -223,6 +232,8 @@ class Macrostep(Step):
                 action(self)
             self.start_timers(node.timers, None)
             self.start_invocations(node.invocations)
+            for join in node.joins:
+                self.set_join(join, JOIN_WAITING)
             for event in done_events:
                 self._enqueue(event)
 
@@ -294,6 +305,9 @@ class Macrostep(Step):
             stored = ANY_PAYLOAD.store(given(self) if callable(given) else given)
             started = InvocationState(self.event, self._stored_payload, stored)
             self._own_work().invocations[invocation.name] = started
+
+    def set_join(self, join: Join, progress: str) -> None:
+        self._own_work().invocations[join.name] = InvocationState(self.event, None, progress)
 
     def stop_work(self, paths: frozenset[str]) -> None:
         """End the timers and invocations of these states, even those the chart no longer has."""

@@ -11,7 +11,7 @@ from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry
 
 from .codecs import ContextCodec
-from .definition import Action, BaseState, Delay, Guard, History, Invoke
+from .definition import Action, BaseState, Children, Delay, Guard, History, Invoke
 
 Kind = Literal["atomic", "compound", "parallel", "final", "history"]
 
@@ -55,6 +55,7 @@ class Node:
     always: tuple[Transition, ...] = ()
     timers: tuple[Timer, ...] = ()
     invocations: tuple[Invocation, ...] = ()
+    joins: tuple[Join, ...] = ()
 
     def __repr__(self) -> str:
         return f'state "{self.path}"' if self.parent else "the root state"
@@ -136,6 +137,19 @@ class Invocation:
 
 
 @dataclass(eq=False, slots=True)
+class Join:
+    """A `Children`. A snapshot keeps it among its invocations."""
+
+    name: str
+    node: Node
+    done_event: str
+    definition: Children
+    until: tuple[str, ...]
+    on_exit: str | None
+    label: str
+
+
+@dataclass(eq=False, slots=True)
 class Listener:
     output: str  # a name or a wildcard
     name: str
@@ -167,3 +181,4 @@ class Chart:
     invocations: dict[str, Invocation]
     context_codec: ContextCodec
     tolerated: list[Finding]  # faults that an imported chart can run with
+    joins: dict[str, Join] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from .configuration import Configuration, HistoryValues
 from .context_keys import Record
 from .errors import suggestion
 from .names import plain
-from .nodes import Chart, Node
+from .nodes import Chart, Join, Node
 
 
 class TimerState(NamedTuple):
@@ -32,6 +32,19 @@ class InvocationState(NamedTuple):
     event: str
     payload: Any
     input: Any
+
+
+# The `input` of a join. One that is done stays until its state is left, so that it fires once.
+JOIN_WAITING, JOIN_DONE = "waiting", "done"
+
+
+def missing_joins(snapshot: Snapshot) -> list[Join]:
+    """The joins that the chart has for the active states, and the snapshot lacks."""
+    configuration = snapshot.configuration
+    if not configuration.chart.joins or configuration.done:
+        return []
+    joins = (join for node in configuration.nodes for join in node.joins)
+    return [join for join in joins if join.name not in snapshot.invocations]
 
 
 class Output(NamedTuple):

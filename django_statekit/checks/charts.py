@@ -7,12 +7,13 @@ from django.apps import apps
 from django.core.checks import CheckMessage
 from django.db.models import DateField, GeneratedField
 
-from django_statekit.charts.errors import suggestion
+from django_statekit.charts.errors import ChartError, suggestion
 from django_statekit.charts.nodes import Node
 from django_statekit.conf import options
 from django_statekit.middleware import check_middleware
 from django_statekit.rows.access import model_permission
 from django_statekit.rows.bound_machine import BoundMachine
+from django_statekit.rows.relations import relation_of
 
 from .messages import Apps, machines_in, message
 
@@ -30,7 +31,7 @@ def check_charts(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
     machines, permissions = machines_in(app_configs), _permissions()
     found = list(_middleware(machines))
     for bound in machines:
-        found += [*_deadlines(bound), *_length(bound), *_events(bound, permissions)]
+        found += [*_deadlines(bound), *_joins(bound), *_length(bound), *_events(bound, permissions)]
     for bound in {bound.machine: bound for bound in reversed(machines)}.values():
         for finding in bound.machine.lint():
             code = _LINT.get(finding.code, _IMPORTED)
@@ -51,6 +52,14 @@ def _deadlines(bound: BoundMachine) -> Iterator[CheckMessage]:
             f"Add the field, or follow another.{suggestion(name, dates)}",
             bound.field,
         )
+
+
+def _joins(bound: BoundMachine) -> Iterator[CheckMessage]:
+    for join in bound.machine.chart.joins.values():
+        try:
+            relation_of(bound, join)
+        except ChartError as error:
+            yield message("E020", str(error), "", bound.field)
 
 
 def _longest_value(node: Node) -> int:

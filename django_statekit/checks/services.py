@@ -37,7 +37,7 @@ def check_celery(app_configs: Apps = None, **kwargs: Any) -> list[CheckMessage]:
 
 def _no_broker(machines: list[BoundMachine]) -> Iterator[CheckMessage]:
     charts = (bound.machine for bound in machines)
-    if any(m.chart.timers or m.chart.invocations or m.listeners for m in charts):
+    if any(m.chart.timers or m.chart.invocations or m.chart.joins or m.listeners for m in charts):
         yield message(
             "W003",
             "Celery has no broker, so no worker will run timers, invocations or outputs.",

@@ -58,6 +58,12 @@ class Executor:
         on_output: Callable[[str, Any], object] | None = None,
         instance: Any = None,
     ) -> None:
+        for join in machine.chart.joins.values():
+            raise ChartError(
+                f'Machine "{machine.name}" cannot run in an Executor: {join.node} waits for '
+                f'Children("{join.definition.relation}"), which only a row has. Put the machine '
+                "on a model with StateField."
+            )
         self.machine = machine
         self.instance = instance
         self._clock = clock

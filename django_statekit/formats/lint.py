@@ -86,7 +86,7 @@ def _dead_ends(chart: Chart, reached: set[Node]) -> Iterator[Finding]:
         if node.kind != "atomic" or node not in reached or not parent:
             continue
         has_nowhere_to_go = parent.kind == "parallel" or len(parent.children) == 1
-        if has_nowhere_to_go and (node.on or node.invocations):
+        if has_nowhere_to_go and (node.on or node.invocations or node.joins):
             continue
         if leavable.isdisjoint((node, *node.ancestors())):
             problem = f"{node} has no way out and is not final. Add a transition, or use Final()."
@@ -131,6 +131,7 @@ def _swallowed(chart: Chart) -> Iterator[Finding]:
         inherited = awaited[node.parent]
         work = [("timer", timer.label, timer.event) for timer in node.timers]
         work += [("result", call.label, call.done_event) for call in node.invocations]
+        work += [("result", join.label, join.done_event) for join in node.joins]
         own = {kind: (node, label, event) for kind, label, event in work if event in node.on}
         awaited[node] = inherited | own
         for wildcard in node.wildcards:

@@ -8,7 +8,8 @@ from django_statekit.lifecycle.functions import JobFunction, Missing
 from django_statekit.lifecycle.rules import STEP_RETRY, Undeliverable
 from django_statekit.middleware import Call
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
-from django_statekit.rows.locked_row import locked
+from django_statekit.rows.locked_row import LockedRow, locked
+from django_statekit.rows.relations import relation_of
 from django_statekit.rows.send import SendRequest
 from django_statekit.rows.state_data import own_data
 from django_statekit.tables import Job
@@ -22,6 +23,7 @@ def message_function(sender: BoundMachine, job: Job) -> JobFunction:
     if target is None:
         raise Missing(no_such_machine(address["machine"]))
     db, model = address["database"], target.subclass(address["model"])
+    is_on_exit = "child_in" in address
 
     def deliver(call: Call) -> None:
         request = SendRequest(target, address["event"], call.payload, SYSTEM, call.key)
@@ -29,14 +31,27 @@ def message_function(sender: BoundMachine, job: Job) -> JobFunction:
         with locked(db, target, model, key, missing=Undeliverable) as row:
             if address["run"] not in (None, own_data(target, row.instance).get("run")):
                 raise Undeliverable(f"{row} was deleted, and its key is now another row's.")
-            request.deliver(row)
+            if not is_on_exit or _is_open_child(sender, job, row):
+                request.deliver(row)
 
     def deliver_or_give_up(call: Call) -> None:
         try:
             deliver(call)
         except Stranded:
             raise  # A migration or the rest of a deploy may yet repair the row.
-        except EventRefused as refusal:
-            raise Undeliverable(str(refusal)) from None
+        except (EventRefused, Undeliverable) as refusal:
+            if not is_on_exit:
+                raise Undeliverable(str(refusal)) from None
 
     return JobFunction(sender.machine, job.kind, "send_to", deliver_or_give_up, STEP_RETRY, _LEASE)
+
+
+def _is_open_child(parent: BoundMachine, job: Job, row: LockedRow) -> bool:
+    """Since a join's state was left, a child may have finished or moved to another parent."""
+    wanted = (job.data["child_in"], job.data["event"])
+    joins = parent.machine.chart.joins.values()
+    senders = [join for join in joins if (join.definition.relation, join.on_exit) == wanted]
+    return not senders or any(
+        relation_of(parent, join).is_open_child(row.db, row.instance, job.object_id)
+        for join in senders
+    )

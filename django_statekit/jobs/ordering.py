@@ -23,8 +23,10 @@ def release_next(db: str, job: Job) -> None:
     """Call after the commit that ended `job`, since the next may start waiting until then."""
     if job.kind not in _ORDERED:
         return
-    first = _same_queue(db, job).order_by("position").values_list("id", flat=True).first()
-    if first is None:
+    # By position, so that the index skips the thousands of messages that `on_exit` can send.
+    later = _same_queue(db, job).filter(position__gt=job.position).order_by("position")
+    first = later.values_list("id", flat=True).first()
+    if first is None or _same_queue(db, job).filter(id=job.id).exists():
         return
     with job_changes.locked_jobs(db, [first], "wait") as (writes, found, now):
         if found and found[0].status == Job.Status.WAITING:

@@ -13,7 +13,7 @@ from django_statekit.charts.errors import Stranded
 from django_statekit.db.querysets import all_rows
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import move
-from django_statekit.rows import compensations, job_changes
+from django_statekit.rows import compensations, job_changes, joins
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
 from django_statekit.rows.locked_row import LockedRow
@@ -113,6 +113,10 @@ class _Group:
     def run_row(self, row: LockedRow) -> None:
         bound, contain = self.bound, self.batch.alone
         chart = bound.machine.chart
+        if chart.joins:
+            joins.wake_joins(row, bound)
+            if not any(map(row.job, self.ids[row.key])):
+                return  # They were notices, which do not know the class to take a step with.
         current_before = set(row.record(bound).jobs.values())
         catch_up(row, bound, contain=contain)
         for job_id in self.ids[row.key]:
@@ -127,7 +131,7 @@ class _Group:
                 apply_result(row, bound, job, contain=contain)
             elif not is_current:
                 _end_orphan(row.writes, job, row.now)
-            elif job.name in chart.invocations:
+            elif job.name in chart.invocations or job.name in chart.joins:
                 apply_result(row, bound, job, contain=contain)
             elif job.name not in chart.timers:
                 job_changes.park(row.writes, job, row.now, f'The chart has no "{job.name}".')

@@ -11,6 +11,8 @@ class Kind(StrEnum):
     COMPENSATION = "compensation"  # an abandoned invocation becomes one
     OUTPUT = "output"
     MESSAGE = "message"
+    JOIN = "join"  # waits for a row's children
+    NOTICE = "notice"  # from a child, so that its parent's joins look again
 
 
 class Effect(StrEnum):
@@ -32,6 +34,7 @@ class Phase(Enum):
     RUNNING = ("running", "calls")  # has a token, and `due_at` is the end of its lease
     CALL_FAILED = ("failed", "calls")
     STEP_DUE = ("pending", "steps")  # a timer, or a call's outcome on its way to the row
+    STEP_WAITING = ("waiting", "steps")  # a join with open children
     STEP_PARKED = ("parked", "steps")
     STEP_FAILED = ("failed", "steps")
     APPLIED = ("applied", "")
@@ -40,7 +43,7 @@ class Phase(Enum):
 
 
 CALLABLE = frozenset({Phase.CALL_DUE, Phase.WAITING, Phase.CALL_PARKED})
-STEPPABLE = frozenset({Phase.STEP_DUE, Phase.STEP_PARKED})
+STEPPABLE = frozenset({Phase.STEP_DUE, Phase.STEP_WAITING, Phase.STEP_PARKED})
 FAILED = frozenset({Phase.CALL_FAILED, Phase.STEP_FAILED})
 FINISHED = frozenset({Phase.APPLIED, Phase.ABANDONED, Phase.DELETED})
 IDLE = CALLABLE | STEPPABLE | FAILED
@@ -62,6 +65,8 @@ TRANSITIONS = (
     ("leave failed", STEPPABLE, Phase.CALL_FAILED),
     ("compensate", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.CALL_DUE),
     ("close", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.ABANDONED),
+    # A join
+    ("wait", STEPPABLE, Phase.STEP_WAITING),
     # Trouble in the job's step, or in getting its call ready
     ("put off", CALLABLE, Phase.CALL_DUE),
     ("put off", STEPPABLE, Phase.STEP_DUE),

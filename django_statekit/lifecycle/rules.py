@@ -170,6 +170,11 @@ def _close(job: JobState) -> JobState:
     return without_secrets(move(job, "close"))
 
 
+def wait_for_children(job: JobState, next_look: datetime) -> JobState:
+    """A join has found an open child."""
+    return move(job, "wait", due_at=next_look, step_failures=0, last_error="")
+
+
 def step_raised(job: JobState, now: datetime, error: Exception) -> JobState:
     failures = job.step_failures + 1
     job = job._replace(step_failures=failures, last_error=error_text(job, error))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from django_statekit.charts.definition import Invoke
 from django_statekit.charts.machine import BaseMachine
 from django_statekit.charts.nodes import internal_event
-from django_statekit.charts.snapshot import Result, Snapshot, TimerState
+from django_statekit.charts.snapshot import JOIN_DONE, Result, Snapshot, TimerState
 
 from . import rules
 from .phases import Effect, JobState
@@ -43,7 +43,10 @@ def without_job(snapshot: Snapshot, name: str) -> Snapshot:
     timers, invocations = dict(snapshot.timers), dict(snapshot.invocations)
     if name in timers:
         timers[name] = TimerState(timers[name].due, fired=True)
-    invocations.pop(name, None)
+    if name in snapshot.configuration.chart.joins:
+        invocations[name] = invocations[name]._replace(input=JOIN_DONE)
+    else:
+        invocations.pop(name, None)
     return snapshot.replace(timers=timers, invocations=invocations)
 
 

@@ -16,7 +16,7 @@ from django.db.models import Count, Min, Q
 from django_statekit.charts import storage
 from django_statekit.charts.definition import At
 from django_statekit.charts.errors import Stranded
-from django_statekit.charts.snapshot import Snapshot
+from django_statekit.charts.snapshot import Snapshot, missing_joins
 from django_statekit.conf import options
 from django_statekit.db import clock
 from django_statekit.db.querysets import all_rows, pages
@@ -111,6 +111,7 @@ class RowProblem(Enum):
 
     UNSTARTED = ("not been started in the stored state", _FIX)
     TIMERS = ("a timer that is missing or out of date", _FIX)
+    JOINS = ("not started to wait for children", _FIX)
     TIMER_JOB = ("a timer whose job is missing", _FIX)
     CALL_JOB = ("an invocation whose job is missing", _RESTART)
     FINISHED_JOB = ("a pending timer or invocation whose job has finished", _RESTART)
@@ -164,6 +165,8 @@ class RowScan:
             return RowProblem.UNREADABLE if machine.configurations.parse(value or "") else None
         if data.get("row") != str(key) or not value == data["value"] == snapshot.value:
             return RowProblem.UNSTARTED
+        if missing_joins(snapshot):
+            return RowProblem.JOINS
         fields = dict(zip(self.bound.deadline_fields, deadline_fields, strict=True))
         return None if _has_its_timers(snapshot, fields) else RowProblem.TIMERS
 

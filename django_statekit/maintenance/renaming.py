@@ -18,7 +18,7 @@ from django_statekit.tables import Entry, Job
 
 from .state_rename import Rename
 
-_KINDS_NAMED_BY_STATE = (Job.Kind.TIMER, Job.Kind.INVOCATION, Job.Kind.COMPENSATION)
+_KINDS_NAMED_BY_STATE = (Job.Kind.TIMER, Job.Kind.INVOCATION, Job.Kind.COMPENSATION, Job.Kind.JOIN)
 
 
 def has_table(db: str, model: type[Model]) -> bool:

@@ -36,6 +36,23 @@ class Migration(migrations.Migration):
             migrations.RunPython.noop,
             hints={"model_name": "job"},
         ),
+        migrations.AlterField(
+            model_name="job",
+            name="kind",
+            field=models.CharField(
+                choices=[
+                    ("timer", "timer"),
+                    ("invocation", "invocation"),
+                    ("compensation", "compensation"),
+                    ("output", "output"),
+                    ("message", "message"),
+                    ("join", "join"),
+                    ("notice", "notice"),
+                ],
+                max_length=16,
+                verbose_name="kind",
+            ),
+        ),
         migrations.AddField(
             model_name="entry",
             name="attempts",

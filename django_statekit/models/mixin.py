@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from django.apps import apps
 from django.db import models, transaction
 from django.db.models.signals import class_prepared, pre_save
 from django.dispatch import receiver
@@ -13,10 +14,12 @@ from django_statekit.db.save_hooks import HookedModel, Names, Save, self_setting
 from django_statekit.rows import baseline, ordinary_saves, raw_saves
 from django_statekit.rows.bound_machine import machine_of, machines_of
 from django_statekit.rows.locked_row import row_in_step, run_or_queue
+from django_statekit.rows.notices import may_leave_parent, noticing_save
 from django_statekit.rows.save_row import step_save_of
 from django_statekit.rows.write_step import fit_to_chart
 from django_statekit.tables import Entry
 
+from .children import link_children
 from .handle import Handle
 from .managers import StateManager, add_state_methods
 
@@ -72,7 +75,10 @@ class StateMachineMixin(HookedModel):
         self, save: Save, table: type[models.Model], db: str, names: Names, raw: bool
     ) -> bool:
         save_table = raw_saves.save_table if raw else ordinary_saves.save_table
-        return save_table(self, save, table, db, names)
+        if not may_leave_parent(self, table, names):
+            return save_table(self, save, table, db, names)
+        with noticing_save(self, table, db, raw):
+            return save_table(self, save, table, db, names)
 
     _around_update = ordinary_saves.update_table  # type: ignore[assignment]
 
@@ -119,6 +125,9 @@ def _prepare(sender: type[models.Model], **kwargs: Any) -> None:
     if issubclass(sender, StateMachineMixin):
         add_state_methods(sender)
         ordinary_saves.refresh_before_save(sender)
+        if apps.ready and sender._meta.apps is apps:
+            key = (sender._meta.app_label, sender.__name__.lower())
+            apps.lazy_model_operation(link_children, key)
 
 
 def _first(instance: models.Model) -> Handle:

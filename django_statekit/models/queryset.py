@@ -16,6 +16,8 @@ from django_statekit.retry import as_timedelta
 from django_statekit.rows.baseline import is_in, note_saved, note_stored, set_baseline
 from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
 from django_statekit.rows.bulk import BulkResult, fit_all, send_to_all
+from django_statekit.rows.notices import notice_departures, relations_of_child
+from django_statekit.rows.relations import Relation
 from django_statekit.rows.send import SendRequest
 from django_statekit.rows.state_data import entered_key
 
@@ -60,9 +62,9 @@ class StateQuerySet(models.QuerySet[M]):
         )
 
     def update(self, **kwargs: Any) -> int:
-        """Also adopts an updated state and moves deadlines, in the same transaction."""
-        affected = _affected_by(self.model, kwargs)
-        if not affected or self.query.is_sliced or self.query.combinator:
+        """Also adopts an updated state, moves deadlines and tells parents, in one transaction."""
+        affected, left = _affected_by(self.model, kwargs), _parents_in(self.model, kwargs)
+        if not (affected or left) or self.query.is_sliced or self.query.combinator:
             return super().update(**kwargs)
         self._for_write = True
         db, pk = self.db, self.model._meta.pk
@@ -74,6 +76,7 @@ class StateQuerySet(models.QuerySet[M]):
             if connections[db].features.has_select_for_update:
                 # A row that joins the filter meanwhile would be updated and not noticed.
                 rows = among(self.using(db), pk, [keys[0] for keys in found])  # type: ignore[assignment]
+            notice_departures(db, left, [keys[0] for keys in found])
             count = super(StateQuerySet, rows).update(**kwargs)
             for number, bound in enumerate(affected, 1):
                 for _ in fit_all(db, bound, self.model, sorted(keys[number] for keys in found)):
@@ -98,6 +101,10 @@ class StateQuerySet(models.QuerySet[M]):
         hides_keys = (ignore_conflicts or not returns_keys) and not all(map(_has_key, instances))
         newer = _rows_after_now(self.model, self.db) if hides_keys else None
         with transaction.atomic(using=self.db):
+            if update_conflicts and (left := _parents_in(self.model, update_fields or ())):
+                select_sql.lock_database(self.db, self.model)
+                moving = _conflicting_keys(self.model, self.db, instances, unique_fields)
+                notice_departures(self.db, left, list(moving))
             super().bulk_create(
                 instances,
                 batch_size,
@@ -151,6 +158,12 @@ def _affected_by(model: type[models.Model], names: Collection[str]) -> list[Boun
         for bound in machines_of(model)
         if any(is_in(field, names) for field in (bound.field, *bound.deadline_sources))
     ]
+
+
+def _parents_in(model: type[models.Model], names: Collection[str]) -> list[Relation]:
+    """The `Children` that a row can leave through a change to these fields."""
+    relations = (each for each in relations_of_child(model) if issubclass(model, each.model))
+    return [relation for relation in relations if is_in(relation.foreign_key, names)]
 
 
 def _conflicting_keys(

@@ -154,6 +154,8 @@ def _transitions(machine: Machine) -> Iterator[ChartTransition]:
         triggers[timer.event] = "timer"
     for call in machine.chart.invocations.values():
         triggers |= {call.done_event: "result", call.error_event: "error"}
+    for join in machine.chart.joins.values():
+        triggers[join.done_event] = "result"
     for node in nodes:
         found: list[tuple[Trigger, str | None, Any]] = [("always", None, node.always)]
         found += [("event", name, node.candidates(name)) for name in public]

@@ -26,6 +26,9 @@ class BoundMachine:
         self.label = f"{self.model._meta.label_lower}.{self.name}"
         delays = (timer.delay for timer in machine.chart.timers.values())
         self.deadline_fields = frozenset(delay.field for delay in delays if isinstance(delay, At))
+        # Of `Relation`: this chart's `Children` by name, and those that wait for this machine.
+        self.relations: dict[str, Any] = {}
+        self.parents: tuple[Any, ...] = ()
         # A key in an instance's __dict__.
         self.loaded_key: str = field.loaded_key  # type: ignore[attr-defined]
 

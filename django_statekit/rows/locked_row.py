@@ -115,6 +115,10 @@ def is_in_step() -> bool:
     return bool(_stepping.get())
 
 
+def rows_in_step() -> tuple[LockedRow, ...]:
+    return _stepping.get()
+
+
 def row_in_step(db: str, bound: BoundMachine, instance: Model) -> LockedRow | None:
     """The locked twin of this instance, if the caller is inside one of its row's steps."""
     for row in _stepping.get():
@@ -166,6 +170,7 @@ class LockedRow:
         baseline.note_locked(instance)
         self.records: dict[BoundMachine, StateData] = {}
         self.jobs: dict[UUID, Job | None] = {}
+        self.created: set[tuple[BoundMachine, Any]] = set()  # children that this step has made
 
     def __enter__(self) -> LockedRow:
         self._token = _stepping.set((*_stepping.get(), self))

@@ -9,8 +9,8 @@ from django.db import IntegrityError, transaction
 from django.db.models import Model
 
 from django_statekit.charts.codecs import ANY_PAYLOAD
-from django_statekit.charts.nodes import Invocation
-from django_statekit.charts.snapshot import InvocationState, Message, Result
+from django_statekit.charts.nodes import Invocation, Join
+from django_statekit.charts.snapshot import JOIN_WAITING, InvocationState, Message, Result
 from django_statekit.columns import digest, new_id
 from django_statekit.conf import options
 from django_statekit.db.querysets import write_database
@@ -24,6 +24,7 @@ from . import job_changes
 from .bound_machine import BoundMachine, machine_of
 from .job_functions import function_of, next_call
 from .locked_row import LockedRow, require_saved
+from .relations import relation_of
 from .state_data import StateData, own_data
 
 # A position is the step's version, then a count within the step.
@@ -48,7 +49,7 @@ def new_job(
         "model": record.model,
         "kind": kind,
         "name": name,
-        "lane": Job.Lane.STEPS if kind == Job.Kind.TIMER else Job.Lane.CALLS,
+        "lane": Job.Lane.STEPS if kind in (Job.Kind.TIMER, Job.Kind.JOIN) else Job.Lane.CALLS,
         "due_at": due,
         "created_at": row.now,
         "data": {},
@@ -57,15 +58,36 @@ def new_job(
     return Job.build(row.db, _DEFAULTS | values | more)
 
 
+def new_notice(db: str, parent: BoundMachine, object_id: str, name: str, now: datetime) -> Job:
+    """Its run is empty, since the child has not read its parent."""
+    values = {
+        "id": new_id(),
+        "machine": parent.label,
+        "object_id": object_id,
+        "kind": Job.Kind.NOTICE,
+        "name": name,
+        "lane": Job.Lane.STEPS,
+        "due_at": now,
+        "created_at": now,
+        "data": {},
+        "result": {},
+    }
+    return Job.build(db, _DEFAULTS | values)
+
+
 def update_jobs(
     row: LockedRow, bound: BoundMachine, before: StateData, after: StateData, result: Result
 ) -> None:
     """Bring the job table, and `after.jobs`, in line with a step's result."""
     jobs = after.jobs = before.jobs.copy()
+    joins = bound.machine.chart.joins
     for name in result.stopped:
         if (job_id := jobs.pop(name, None)) is None:
             continue
-        if name not in before.snapshot.invocations:
+        if name in joins:
+            row.writes.drop_job(UUID(job_id))
+            _send_on_exit(row, bound, after, result, joins[name])
+        elif name not in before.snapshot.invocations:
             row.writes.drop_job(UUID(job_id))
         elif job := row.job(UUID(job_id)):
             job_changes.store(row.writes, job, rules.abandon(job.state, row.now))
@@ -74,12 +96,47 @@ def update_jobs(
         jobs[name] = job.id.hex
         row.writes.add_job(job)
     for name, request in result.invocations:
-        invocation = bound.machine.chart.invocations[name]
-        jobs[name] = _start(row, bound, after, invocation, request).id.hex
+        if name not in joins:
+            invocation = bound.machine.chart.invocations[name]
+            jobs[name] = _start(row, bound, after, invocation, request).id.hex
+        elif request.input == JOIN_WAITING:
+            job = new_job(row, bound, after, Job.Kind.JOIN, name, row.now)
+            jobs[name] = job.id.hex
+            row.writes.add_job(job)
     if result.outputs or result.messages:
         for count, job in enumerate(_outgoing(row, bound, after, result)):
             job.position = after.version * _PER_STEP + count
             row.writes.add_job(job)
+
+
+def _send_on_exit(
+    row: LockedRow, bound: BoundMachine, record: StateData, result: Result, join: Join
+) -> None:
+    """To the children that were open as the state was left, so not to any made since."""
+    snapshot = result.snapshot
+    is_active = join.node.path in snapshot.configuration.paths and not snapshot.done
+    if not join.on_exit or (is_active and join.node not in result.entered):
+        return
+    relation = relation_of(bound, join)
+    child = relation.child
+    with row.writes.own_queries():
+        found = relation.open_children(row.db, row.instance)
+    for key, run, model in found:
+        if (child, key) in row.created:
+            continue
+        data = {
+            "machine": child.label,
+            "model": model or relation.model._meta.label_lower,
+            "database": row.db,
+            "row": str(key),
+            "run": run,
+            "event": join.on_exit,
+            "payload": None,
+            "child_in": join.definition.relation,
+        }
+        job = _message(row, bound, record, data)
+        job.position = record.version * _PER_STEP - 1  # ahead of what the step's actions send
+        row.writes.add_job(job)
 
 
 def _start(
@@ -135,9 +192,12 @@ def _outgoing(
             _place(row, bound, job)
         yield job
     for message in result.messages:
-        data = _addressed(message)
-        name = f"{data['machine']} {data['row']}"
-        yield new_job(row, bound, record, Job.Kind.MESSAGE, name, row.now, data=data)
+        yield _message(row, bound, record, _addressed(message))
+
+
+def _message(row: LockedRow, bound: BoundMachine, record: StateData, data: dict[str, Any]) -> Job:
+    name = f"{data['machine']} {data['row']}"
+    return new_job(row, bound, record, Job.Kind.MESSAGE, name, row.now, data=data)
 
 
 def _addressed(message: Message) -> dict[str, Any]:

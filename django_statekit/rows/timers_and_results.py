@@ -11,7 +11,7 @@ from django_statekit.charts.definition import SYSTEM
 from django_statekit.lifecycle.steps import offer_outcome
 from django_statekit.tables import Job
 
-from . import compensations, job_changes
+from . import compensations, job_changes, joins
 from .access import identify
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
@@ -41,9 +41,11 @@ def catch_up(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bo
 
 
 def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> Job | None:
-    """A call that ended in time does not lose to a timer because workers lag."""
-    record = row.record(bound)
-    for name in sorted(record.snapshot.invocations.keys() & bound.machine.chart.invocations):
+    """A call or join that ended in time does not lose to a timer because workers lag."""
+    record, chart = row.record(bound), bound.machine.chart
+    if chart.joins:
+        joins.wake_joins(row, bound)
+    for name in sorted(record.jobs.keys() & {*chart.invocations, *chart.joins}):
         job = row.job(UUID(record.jobs[name]))
         is_ready = job and job.lane == Job.Lane.STEPS and not job.step_failures
         if job and is_ready and job.due_at and job.due_at < deadline:
@@ -96,8 +98,11 @@ def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None
 
 
 def apply_result(row: LockedRow, bound: BoundMachine, job: Job, *, contain: bool) -> None:
-    step = compensations.record_on_row if job.kind == Job.Kind.COMPENSATION else _finish
-    _run_step(row, job, partial(step, row, bound, job), contain)
+    steps: dict[str, Callable[[LockedRow, BoundMachine, Job], None]] = {
+        Job.Kind.COMPENSATION: compensations.record_on_row,
+        Job.Kind.JOIN: joins.check,
+    }
+    _run_step(row, job, partial(steps.get(job.kind, _finish), row, bound, job), contain)
 
 
 def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:

@@ -15,7 +15,7 @@ from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.errors import NeverSettles, Stranded, Unstorable
 from django_statekit.charts.machine import CREATED
 from django_statekit.charts.nodes import INTERNAL
-from django_statekit.charts.snapshot import Result
+from django_statekit.charts.snapshot import Result, missing_joins
 from django_statekit.charts.values import conceal, decode
 from django_statekit.columns import new_id
 from django_statekit.db import select_sql
@@ -27,6 +27,7 @@ from .baseline import changed_fields
 from .bound_machine import BoundMachine, machines_of
 from .locked_row import LockedRow
 from .new_jobs import update_jobs
+from .notices import notice_step
 from .save_row import save_step
 from .state_data import StateData, entered_key, to_data
 
@@ -66,6 +67,11 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
     for each in machines:
         each.field.refuse_assignment(instance, row.db)  # type: ignore[attr-defined]
     _write(row, bound, after, is_transition=is_transition)
+    if row.created:
+        row.created.clear()
+    for each in machines:
+        if each.parents:
+            notice_step(row, each, before if each is bound else None)
     for each in machines:
         # The save may have given a deadline's field its value.
         if each.deadline_fields and (
@@ -122,6 +128,7 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
         snapshot.timers.keys() == configuration.timer_names
         and not moved
         and not bound.deadline_fields
+        and not (machine.chart.joins and missing_joins(snapshot))
     ):
         return
     entered = {key[1:]: datetime.fromtimestamp(at, UTC) for key, at in record.entered.items()}
@@ -129,7 +136,7 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
     if moved:
         event = CREATED if record.inserted and not record.version else adopt_and_force.ADOPTED
         write_step(row, bound, result, Cause(event, NOBODY))
-    elif result.snapshot.timers != snapshot.timers:
+    elif result.snapshot.timers != snapshot.timers or result.invocations:
         _write(
             row,
             bound,

@@ -39,7 +39,7 @@ OUTCOMES = [
 
 def possible(job, claims, luck):
     """What a driver might do next."""
-    phase, is_call = job.phase, job.kind != Kind.TIMER
+    phase, is_call = job.phase, job.kind not in (Kind.TIMER, Kind.JOIN)
     found = []
 
     def begin():
@@ -66,6 +66,8 @@ def possible(job, claims, luck):
         found += [partial(rules.outcome_offered, job, NOW, taken=taken, chart_undoes=False)] * 3
     if phase in STEPPABLE and job.kind == Kind.COMPENSATION:
         found += [partial(rules.compensation_recorded, job, NOW)] * 3
+    if phase in STEPPABLE and job.kind == Kind.JOIN:
+        found.append(partial(rules.wait_for_children, job, NOW))
     if phase in IDLE:
         found += [partial(rules.retry, job, NOW), partial(rules.discard, job, NOW)]
     if is_call and phase not in FINISHED:
@@ -77,7 +79,7 @@ def possible(job, claims, luck):
 def steps():
     luck, steps = random.Random(1), []
     for _ in range(2000):
-        kind = luck.choice([Kind.TIMER, Kind.OUTPUT, Kind.INVOCATION, Kind.INVOCATION])
+        kind = luck.choice([Kind.TIMER, Kind.JOIN, Kind.OUTPUT, Kind.INVOCATION, Kind.INVOCATION])
         job, claims = new_state(kind, NOW, {"compensates": True, "payload": SECRET}), []
         while job.phase is not Phase.DELETED and (choices := possible(job, claims, luck)):
             steps.append((job, job := luck.choice(choices)()))

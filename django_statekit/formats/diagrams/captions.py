@@ -47,6 +47,8 @@ class Captions:
         for call in chart.invocations.values():
             self._triggers[call.done_event] = f"{call.label} done"
             self._triggers[call.error_event] = f"{call.label} failed"
+        for join in chart.joins.values():
+            self._triggers[join.done_event] = f"{join.label} done"
         self._done = {node.done_event: node for node in chart.nodes.values() if node.children}
         self.arrows: list[Arrow] = []
         self.lines = {node: list(map(printable, self._read(node))) for node in chart.nodes.values()}
@@ -56,6 +58,11 @@ class Captions:
             yield f"entry / {_names(node.entry)}"
         for call in node.invocations:
             yield f"invoke {call.label}"
+        for join in node.joins:
+            until = f" until {', '.join(join.until)}" if join.until else ""
+            yield f"wait for {join.label}{until}"
+            if join.on_exit:
+                yield f"exit / {join.on_exit} open {join.label}"
         if node.exit:
             yield f"exit / {_names(node.exit)}"
         for transition in node.transitions():

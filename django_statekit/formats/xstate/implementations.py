@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from django_statekit.charts.compiler import is_async, listed
-from django_statekit.charts.definition import At, Invoke
+from django_statekit.charts.definition import At, Children, Invoke
 from django_statekit.charts.errors import ChartError
 from django_statekit.charts.step import Step
 from django_statekit.retry import Retry, as_timedelta
@@ -184,7 +184,7 @@ class Implementations:
             self.tree.fail(f'the delay "{name}" cannot be used: {error}')
         return NamedFunction(name, lambda step: duration, name, {name: delay})
 
-    def service(self, name: str, given_input: Any) -> Invoke:
+    def service(self, name: str, given_input: Any) -> Invoke | Children:
         service = self._find("services", name)
         if service is None:
             # Fail in the input, on entry. If only the call failed, onError would hide the cause.
@@ -192,6 +192,10 @@ class Implementations:
                 self._placeholder("services", name),
                 input=self._placeholder("services", name, given_input),
             )
+        if isinstance(service, Children):
+            if service.on_done:
+                self.tree.fail(f'the service "{name}" has transitions. Put them in the config.')
+            return service
         # XState calls a service once, and charts do their own retrying through onError.
         invoke = service if isinstance(service, Invoke) else Invoke(service, Retry(attempts=1))
         if invoke.on_done or invoke.on_error:

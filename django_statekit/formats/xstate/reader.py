@@ -10,6 +10,7 @@ from typing import Any
 from django_statekit.charts.compiler import listed, timer_label
 from django_statekit.charts.definition import (
     BaseState,
+    Children,
     Final,
     History,
     Invoke,
@@ -56,7 +57,7 @@ class _Handlers:
     after: dict[Any, Branches]  # by delay
     always: Branches
     done: Branches
-    invoke: list[tuple[Invoke, Branches, Branches]]
+    invoke: list[tuple[Invoke | Children, Branches, Branches]]
 
     def branches(self) -> Branches:
         calls = (done + failed for _, done, failed in self.invoke)
@@ -172,7 +173,9 @@ class Reader:
         except OverflowError:
             self.fail(f"the delay {key:.60} of {state} is too long. Delays are in milliseconds.")
 
-    def _invocations(self, state: StateConfig) -> list[tuple[Invoke, Branches, Branches]]:
+    def _invocations(
+        self, state: StateConfig
+    ) -> list[tuple[Invoke | Children, Branches, Branches]]:
         found = []
         labels: set[str] = set()
         what = f"an `invoke` of {state}"
@@ -234,16 +237,20 @@ class Reader:
             after={d: self._to(state, "a timer", b) for d, b in handlers.after.items()},
             always=self._to(state, "its always", handlers.always),
             on_done=self._to(state, "its onDone", handlers.done),
-            invoke=[
-                replace(
-                    invoke,
-                    on_done=self._to(state, f'the result of "{invoke.name}"', done),
-                    on_error=self._to(state, f'the failure of "{invoke.name}"', failed),
-                )
-                for invoke, done, failed in handlers.invoke
-            ],
+            invoke=[self._with_transitions(state, *invoke) for invoke in handlers.invoke],
             states={key: self._state(child) for key, child in state.children.items()},
         )
+
+    def _with_transitions(
+        self, state: StateConfig, invoke: Invoke | Children, done: Branches, failed: Branches
+    ) -> Invoke | Children:
+        on_done = self._to(state, f'the result of "{invoke.name}"', done)
+        if isinstance(invoke, Invoke):
+            on_error = self._to(state, f'the failure of "{invoke.name}"', failed)
+            return replace(invoke, on_done=on_done, on_error=on_error)
+        if failed:
+            self.fail(f'"{invoke.name}" in {state} is Children, which never fails. Remove onError.')
+        return replace(invoke, on_done=on_done)
 
     def _new_or_old(self, state: StateConfig, config: Mapping[str, Any], new: str, old: str) -> Any:
         if config.get(new) and config.get(old):

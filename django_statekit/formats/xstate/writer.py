@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from django_statekit.charts.definition import History
 from django_statekit.charts.errors import ChartError
 from django_statekit.charts.names import function_name
-from django_statekit.charts.nodes import INTERNAL, Chart, Invocation, Node, Timer, Transition
+from django_statekit.charts.nodes import INTERNAL, Chart, Invocation, Join, Node, Timer, Transition
 
 from .events import PREFIXES, RESERVED, WILDCARDS
 from .implementations import NamedFunction
@@ -48,6 +48,7 @@ class Writer:
         # XState tells results apart by id alone, whichever state they come from.
         ids = _Names()
         self.ids = {call: ids.of(call, call.label) for call in chart.invocations.values()}
+        self.join_ids = {join: ids.of(join, join.label) for join in chart.joins.values()}
         self.delays = {timer: self._delay(timer) for timer in chart.timers.values()}
         self.events = self._internal_events()
         self.config = {
@@ -82,6 +83,8 @@ class Writer:
         for call, name in self.ids.items():
             events[call.done_event] = f"{PREFIXES['result'][0]}.{name}"
             events[call.error_event] = f"{PREFIXES['error'][0]}.{name}"
+        for join, name in self.join_ids.items():
+            events[join.done_event] = f"{PREFIXES['result'][0]}.{name}"
         return events
 
     def _function(self, kind: str, function: Any, node: Node, name: str = "") -> Any:
@@ -153,6 +156,13 @@ class Writer:
             config["input"] = self._json(given, f'the input of "{call.label}"')
         return config
 
+    def _join(self, join: Join, on: dict[str, tuple[Transition, ...]]) -> dict[str, Any]:
+        children, services = replace(join.definition, on_done=()), self.names["services"]
+        source = children.source or services.of(children, children.relation)
+        services.taken[source] = children
+        done = self._branches(on.pop(join.done_event, ()))
+        return _present(src=source, id=self.join_ids[join], onDone=done)
+
     def _initial(self, node: Node) -> str | None:
         if not node.initial:
             return None
@@ -183,7 +193,8 @@ class Writer:
             meta=self._json(definition.meta, f"`meta` of {node}"),
             entry=self._actions(node.entry, node),
             exit=self._actions(node.exit, node),
-            invoke=[self._invoke(call, on) for call in node.invocations],
+            invoke=[self._invoke(call, on) for call in node.invocations]
+            + [self._join(join, on) for join in node.joins],
             after={self.delays[t]: self._branches(on.pop(t.event, ())) for t in node.timers},
             onDone=self._branches(on.pop(node.done_event, ())),
             always=self._branches(node.always),

@@ -1,0 +1,91 @@
+"""A parent's side of `Children`: one job for the visit, which waits until a notice makes it due."""
+
+import random
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from django.db.models import QuerySet
+
+from django_statekit.charts.codecs import ANY_PAYLOAD
+from django_statekit.charts.definition import SYSTEM
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.phases import move
+from django_statekit.tables import Job
+
+from . import job_changes
+from .access import identify
+from .bound_machine import BoundMachine
+from .locked_row import LockedRow
+from .notices import take_notices
+from .relations import Relation, relation_of
+from .write_step import Cause, write_step
+
+# Raw SQL leaves no notice. A join also looks again whenever its wait has doubled, within these.
+_SOONEST_LOOK = timedelta(minutes=5)
+_LATEST_LOOK = timedelta(days=1)
+
+
+def waiting_jobs(row: LockedRow, bound: BoundMachine) -> Iterator[Job]:
+    jobs = row.record(bound).jobs
+    for name in sorted(jobs.keys() & bound.machine.chart.joins):
+        if job := row.job(UUID(jobs[name])):
+            yield job
+
+
+def wake_joins(row: LockedRow, bound: BoundMachine) -> None:
+    """Make the row's joins due as of its latest notice, which decides a race with a timer."""
+    latest = take_notices(row, bound)
+    if latest is None:
+        return
+    for job in waiting_jobs(row, bound):
+        if job.due_at and not job.step_failures:
+            due = latest if job.status == Job.Status.WAITING else max(latest, job.due_at)
+            job_changes.store(row.writes, job, move(job.state, "put off", due_at=due))
+
+
+def check(row: LockedRow, bound: BoundMachine, job: Job) -> None:
+    """Take the join's step if no child is open, and otherwise let its job wait."""
+    join = bound.machine.chart.joins[job.name]
+    relation = relation_of(bound, join)
+    children = relation.children(row.db, row.instance)
+    with row.writes.own_queries():
+        if _is_still_open(relation, children, job.result.get("open")):
+            return _wait(row, job, job.result)
+        counts = relation.count_by_state(children)
+        if any(map(relation.is_open, counts)):
+            return _wait(row, job, {"open": _any_open(relation, children)})
+    record, stored = row.record(bound), ANY_PAYLOAD.store(dict(counts))
+    result = bound.machine.finish_join(
+        record.snapshot, join.name, stored, instance=row.instance, now=row.now
+    )
+    # With no job left, the step sends no `on_exit`.
+    record.jobs = {name: job_id for name, job_id in record.jobs.items() if name != join.name}
+    row.writes.drop_job(job.id)
+    row.jobs[job.id] = None
+    write_step(row, bound, result, Cause(join.done_event, identify(SYSTEM), stored))
+    return None
+
+
+def _is_still_open(relation: Relation, children: QuerySet[Any], key: str | None) -> bool:
+    if key is None:
+        return False
+    values = children.filter(pk=key).values_list(relation.child.name, flat=True)
+    return any(map(relation.is_open, values))
+
+
+def _any_open(relation: Relation, children: QuerySet[Any]) -> str | None:
+    """A child to look at first next time, which spares counting them all while it is open.
+
+    Chosen at random, it is replaced about ln(n) times, in whatever order n children finish.
+    """
+    rows = children.values_list("pk", relation.child.name)
+    keys = [key for key, value in rows if relation.is_open(value)]
+    return str(random.SystemRandom().choice(keys)) if keys else None
+
+
+def _wait(row: LockedRow, job: Job, result: dict[str, Any]) -> None:
+    pause = min(max(row.now - job.created_at, _SOONEST_LOOK), _LATEST_LOOK)
+    waiting = rules.wait_for_children(job.state._replace(result=result), row.now + pause)
+    job_changes.store(row.writes, job, waiting)
