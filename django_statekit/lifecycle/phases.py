@@ -106,7 +106,7 @@ class JobState(NamedTuple):
 
 
 def new_state(kind: str, due: datetime, data: dict[str, Any]) -> JobState:
-    status, lane = (Phase.STEP_DUE if kind == Kind.TIMER else Phase.CALL_DUE).value
+    status, lane = (Phase.STEP_DUE if kind in (Kind.TIMER, Kind.JOIN) else Phase.CALL_DUE).value
     return JobState(kind, status, lane, due, data, {})
 
 
