@@ -1,6 +1,7 @@
 from importlib.util import find_spec
 
 from django.apps import AppConfig, apps
+from django.db.models.signals import post_migrate
 from django.utils.module_loading import import_string
 from django.utils.translation import gettext_lazy as _
 
@@ -14,6 +15,7 @@ class StatekitConfig(AppConfig):
         from .checks import register_checks
         from .conf import options
         from .jobs.wakeups import wake
+        from .maintenance.secrets import remove_secrets_after_migrate
         from .models.children import link_children
         from .models.managers import add_state_methods
         from .rows.bound_machine import machines_of
@@ -21,12 +23,17 @@ class StatekitConfig(AppConfig):
 
         register_checks()
         jobs_scheduled.connect(wake)
+        post_migrate.connect(remove_secrets_after_migrate, sender=self)
         for model in filter(machines_of, apps.get_models()):
             add_state_methods(model)  # again, for managers that were added to a finished class
         link_children()
         tasks.schedule_sweep_everywhere()
         if collector := options().METRICS:
             metrics.set_collector(import_string(collector)())
+        if apps.is_installed("django.contrib.admin"):
+            from .admin.plain_admins import patch_sites
+
+            patch_sites()
         if find_spec("rest_framework"):
             from .rest.patches import patch_on_first_use
 

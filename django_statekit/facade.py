@@ -2,6 +2,7 @@
 
 from .db import clock
 from .db.querysets import all_rows, key_chunks, write_database
+from .db.transaction import check_deferred_constraints
 from .jobs.databases import candidate_databases, is_served
 from .jobs.manual_actions import DISCARDED, RETRIED, JobRefused, discard_job, retry_job
 from .maintenance.doctor import stuck
@@ -16,6 +17,7 @@ from .rows.bound_machine import (
 )
 from .rows.bulk import BulkResult, send_to_all
 from .rows.locked_row import lock_keys
+from .rows.other_apps import field_pairs
 from .rows.send import REASON_LENGTH, SendRequest, fire_overdue_timers
 from .rows.state_data import entry_time, own_data, run_of
 
@@ -31,9 +33,11 @@ __all__ = [
     "all_machines",
     "all_rows",
     "candidate_databases",
+    "check_deferred_constraints",
     "clock",
     "discard_job",
     "entry_time",
+    "field_pairs",
     "fire_overdue_timers",
     "is_served",
     "key_chunks",

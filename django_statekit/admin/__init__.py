@@ -4,10 +4,9 @@ from django.contrib.admin import site
 
 from django_statekit.tables import Job
 
-from .editing import MergeEditsMixin
 from .jobs import JobAdmin
 from .mixin import StateMachineAdminMixin
 
-__all__ = ["JobAdmin", "MergeEditsMixin", "StateMachineAdminMixin"]
+__all__ = ["JobAdmin", "StateMachineAdminMixin"]
 
 site.register(Job, JobAdmin)

@@ -16,7 +16,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from django_statekit.facade import lock_keys
+from django_statekit.facade import check_deferred_constraints, lock_keys
 from django_statekit.logs import log_error
 from django_statekit.rejections import BROKEN_RULE, explain, messages_by_field
 
@@ -60,15 +60,25 @@ class Editing:
         self._start()
         return self.view(request)
 
-    def save(self) -> HttpResponse:
+    def save(self, *, is_last_write: bool = True) -> HttpResponse:
         """Call it under the rows' locks. What cannot be saved comes back as a form with errors."""
-        try:
-            with transaction.atomic(using=router.db_for_write(self.admin.model)):
-                return self.view(self.request)
-        except BROKEN_RULE as error:
-            if isinstance(error, IntegrityError):
-                log_error(f"The database refused to save {self.admin.opts.label}", error)
-            self.error = error
+        db = router.db_for_write(self.admin.model)
+        said = getattr(messages.get_messages(self.request), "_queued_messages", [])
+        said_before = len(said)
+        # The outer block keeps out errors of `on_commit` callbacks, when the row is stored.
+        with transaction.atomic(using=db):
+            try:
+                with transaction.atomic(using=db):
+                    response = self.view(self.request)
+                    if is_last_write:
+                        self.saving = None
+                        check_deferred_constraints(db)
+                    return response
+            except BROKEN_RULE as error:
+                if isinstance(error, IntegrityError):
+                    log_error(f"The database refused to save {self.admin.opts.label}", error)
+                self.error = error
+        del said[said_before:]  # Django may have announced the save already.
         return self.show_unsaved()
 
     def show_unsaved(self) -> HttpResponse:
@@ -131,10 +141,13 @@ def editing_of(model_admin: Any, request: HttpRequest) -> Editing | None:
 
 
 class MergeEditsMixin(_ModelAdmin):
-    """Put it before `ModelAdmin`. Its forms store only what their user changed."""
+    """Its forms store only what their user changed. `plain_admins` adds it where needed."""
 
     def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
         super().__init__(model, admin_site)
+        self._wrap_form_classes()
+
+    def _wrap_form_classes(self) -> None:
         # Set on the instance, since a project's own methods need not call super().
         vars(self).update(get_form=self._merging_form, get_changelist_formset=self._merging_list)
 

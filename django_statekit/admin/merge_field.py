@@ -11,6 +11,8 @@ from django.http import QueryDict
 from django.utils.datastructures import MultiValueDict
 from django.utils.translation import gettext as _
 
+from django_statekit.facade import field_pairs
+
 from .shown import Inputs, PostedRow, Record, ShownField, inner_widget, inputs_showing
 
 
@@ -40,7 +42,9 @@ class FieldMerge:
 
     def _value_hash(self, record: Record) -> str:
         if self.model_field and not self.model_field.many_to_many:
-            value = self.model_field.value_to_string(self.form.instance)
+            row = self.form.instance
+            pairs = (pair for pair in field_pairs(row._meta.model) if self.model_field in pair)
+            value: Any = [field.value_to_string(row) for field in next(pairs, [self.model_field])]
         elif callable(self._initial) or (self.widget.is_hidden and not self.model_field):
             return ""  # A time or a token that the form makes for itself is no stored value.
         elif isinstance(self.prepared, list):

@@ -13,7 +13,13 @@ from django.utils.translation import gettext as _
 
 from django_statekit.charts.adopt_and_force import FORCED
 from django_statekit.charts.errors import EventRefused
-from django_statekit.facade import fire_overdue_timers, lock_keys, machines_of, write_database
+from django_statekit.facade import (
+    check_deferred_constraints,
+    fire_overdue_timers,
+    lock_keys,
+    machines_of,
+    write_database,
+)
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
 from django_statekit.rejections import BROKEN_RULE, explain
@@ -95,7 +101,7 @@ class Submission:
                     return self.editing.show()  # which says that the row is gone
                 self.handle = Handle(self.button.bound, row)
                 problem = self._apply_to_locked_row(db)
-        except IntegrityError as error:  # from a constraint that is deferred until the commit
+        except IntegrityError as error:  # SQLite checks foreign keys only at the commit.
             if committed:
                 raise
             problem = explain(error)
@@ -127,7 +133,7 @@ class Submission:
                     _("You can no longer change this %s.") % self.admin.opts.verbose_name
                 )
             return
-        context = getattr(editing.save(), "context_data", None) or {}
+        context = getattr(editing.save(is_last_write=False), "context_data", None) or {}
         if editing.conflicts:
             raise _NotSent(_("Your edits conflict with later changes."))
         # A row that was invalid before anyone touched the form can still take events.
@@ -153,6 +159,7 @@ class Submission:
                 self.handle.force(form.cleaned_data["state"], actor=actor, reason=reason)
             else:
                 raise EventRefused("", "version_conflict")
+            check_deferred_constraints(write_database(self.handle.instance))
         except EventRefused as refusal:
             if refusal.code != "version_conflict":
                 raise _NotSent(refusal.reason or str(refusal)) from None

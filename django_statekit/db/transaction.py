@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.transaction import Atomic
+from django.db.transaction import Atomic, atomic
 
 from .multi_statement import MultiStatementConnection, multi_statement
 from .patches import is_patched, is_tested_django
@@ -37,6 +38,15 @@ def is_callback_pending(connection: BaseDatabaseWrapper, callback: object) -> bo
 
 def drop_callbacks(connection: BaseDatabaseWrapper, keep: int) -> None:
     del connection.run_on_commit[keep:]
+
+
+def check_deferred_constraints(db: str) -> None:
+    """Raise now the `IntegrityError` that COMMIT would. The constraints stay deferred."""
+    connection = connections[db]
+    if connection.features.supports_deferrable_unique_constraints:
+        with atomic(using=db):
+            connection.check_constraints()
+            connection.set_rollback(True)
 
 
 class Transaction(Atomic):

@@ -12,18 +12,19 @@ from django.core.exceptions import (
     ObjectDoesNotExist,
     PermissionDenied,
 )
-from django.db import router, transaction
+from django.db import IntegrityError, connections, router, transaction
 from django.db.models import Model, QuerySet
 from django.http import Http404
 from rest_framework import exceptions
 from rest_framework.decorators import action
 from rest_framework.generics import GenericAPIView
-from rest_framework.permissions import DjangoModelPermissions
+from rest_framework.permissions import SAFE_METHODS, DjangoModelPermissions
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.serializers import ModelSerializer, Serializer
 from rest_framework.settings import api_settings
 from rest_framework.utils.urls import replace_query_param
+from rest_framework.views import set_rollback
 
 from django_statekit import presentation
 from django_statekit.charts.definition import Event
@@ -34,6 +35,7 @@ from django_statekit.facade import (
     SendRequest,
     access,
     all_rows,
+    check_deferred_constraints,
     machine_of,
     machines_of,
     send_to_all,
@@ -268,6 +270,31 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             queryset = parsing.filter_by_state(queryset, machines, self.request.query_params)
         return super().filter_queryset(queryset)
 
+    def finalize_response(
+        self, request: Request, response: Response, *args: Any, **kwargs: Any
+    ) -> Response:
+        if request.method not in SAFE_METHODS and response.status_code < 400:
+            response = self._refusal_of_commit(request) or response
+        return super().finalize_response(request, response, *args, **kwargs)
+
+    def _refusal_of_commit(self, request: Request) -> Response | None:
+        """Under `ATOMIC_REQUESTS` a deferred constraint would fail after the view has answered."""
+        try:
+            for connection in connections.all(initialized_only=True):
+                is_open = connection.in_atomic_block and not connection.needs_rollback
+                if is_open and connection.settings_dict["ATOMIC_REQUESTS"]:
+                    check_deferred_constraints(connection.alias)
+        except IntegrityError as error:
+            set_rollback()
+            log_error(f"{type(self).__name__} could not store a request", error, logging.WARNING)
+            if not self._serves(SENDING):
+                return self.handle_exception(_invalid(error))
+            payload = parsing.payload(request) if self.detail else None
+            rejection = errors.rejection_body(self.kwargs["event"], payload, error)
+            assert rejection
+            return errors.respond(rejection)
+        return None
+
     def handle_exception(self, exc: Exception) -> Response:
         is_ours = self._serves(ACTIONS) or isinstance(exc, errors.BadRequest)
         if is_ours and isinstance(exc, EventRefused):
@@ -319,7 +346,11 @@ def _save_or_explain(serializer: Any, save: Callable[..., Any], **values: Any) -
         if committed:
             raise  # It came from an `on_commit` callback, and the row is stored.
         log_error(f"{model.__name__} could not be stored", error, logging.WARNING)
-        messages = messages_by_field(error)
-        if NON_FIELD_ERRORS in messages:
-            messages[api_settings.NON_FIELD_ERRORS_KEY] = messages.pop(NON_FIELD_ERRORS)
-        raise exceptions.ValidationError(messages) from error
+        raise _invalid(error) from error
+
+
+def _invalid(error: Exception) -> exceptions.ValidationError:
+    messages = messages_by_field(error)
+    if NON_FIELD_ERRORS in messages:
+        messages[api_settings.NON_FIELD_ERRORS_KEY] = messages.pop(NON_FIELD_ERRORS)
+    return exceptions.ValidationError(messages)

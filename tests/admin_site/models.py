@@ -5,7 +5,7 @@ from datetime import date, datetime, timedelta
 from decimal import Decimal
 
 from django.core.exceptions import ValidationError
-from django.db import models
+from django.db import models, transaction
 from django.db.models import Q
 from django.utils import timezone
 from pydantic import BaseModel, Field, SecretStr
@@ -241,4 +241,42 @@ class Clause(models.Model):
     def save(self, *args, **kwargs):
         if self.text == "void":
             raise ValidationError("No void clauses.")
+        super().save(*args, **kwargs)
+
+
+seating = Machine(
+    "seating",
+    initial="free",
+    states={
+        "free": State(on={"move_up": To(do=lambda step: setattr(step.instance, "number", 1))}),
+    },
+)
+
+
+class Seat(StateMachineMixin, models.Model):
+    state = StateField(seating)
+    number = models.IntegerField()
+    guest = models.CharField(max_length=20, null=True, blank=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["number"],
+                name="admin_site_one_seat",
+                deferrable=models.Deferrable.DEFERRED,
+                violation_error_message="That seat is taken.",
+            ),
+            models.UniqueConstraint(
+                fields=["guest"],
+                condition=Q(state="free"),
+                name="admin_site_one_guest",
+                violation_error_message="That guest has a seat.",
+            ),
+        ]
+
+    def save(self, *args, **kwargs):
+        if self.number == 13:
+            self.number = 1
+        if self.number == 99:
+            transaction.on_commit(Clause(text="void").save)
         super().save(*args, **kwargs)

@@ -1,13 +1,16 @@
 """What save() or the database refuses is a message, not a server error."""
 
 import pytest
+from django.core.exceptions import ValidationError
+from django.db import connection
 
-from .models import Clause, Contract
+from .models import Clause, Contract, Seat
 from .pages import act, inputs, press, said, state, text, url
 
 pytestmark = pytest.mark.django_db
 
 LIST = "/bare/admin_site/contract/"
+SEATS = "/bare/admin_site/seat/"
 REFUSALS = [("void", "Not void."), ("void", "state: Nor here."), ("unlucky", "No draft takes slot")]
 
 
@@ -53,3 +56,31 @@ def test_a_refused_step_is_a_message(admin_client, event, target, message):
         act(admin_client, LIST, f"send-state-{event}", [contract])
     )
     assert (state(contract), contract.slot) == ("draft", None)
+
+
+def test_a_unique_constraint_on_the_state_is_an_error_of_the_add_form(admin_client):
+    Seat.objects.create(number=1, guest="Ada")
+    page = admin_client.post(SEATS + "add/", {"number": 2, "guest": "Ada"})
+    assert "That guest has a seat." in text(page)
+    assert Seat.objects.count() == 1
+
+
+@pytest.mark.parametrize("is_atomic", [False, True])
+@pytest.mark.parametrize("where", ["add", "change", "list", "button"])
+def test_a_deferred_constraint(transactional_db, admin_client, monkeypatch, where, is_atomic):
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", is_atomic)
+    _, seat = (Seat.objects.create(number=number) for number in (1, 2))
+    address = {"add": SEATS + "add/", "list": SEATS}.get(where, url(seat))
+    name = "form-1-number" if where == "list" else "number"
+    edits = {"_statekit": "state:move_up:"} if where == "button" else {name: 13, "_save": "Save"}
+    page = admin_client.post(address, inputs(admin_client.get(address)) | edits, follow=True)
+    is_refused = connection.features.supports_deferrable_unique_constraints
+    assert ("That seat is taken." in text(page)) == is_refused
+    assert ("successfully" in text(page)) == (not is_refused and where != "button")
+    assert Seat.objects.filter(number=1).count() == (1 if is_refused else 2)
+
+
+def test_an_error_after_the_commit_is_not_called_unsaved(transactional_db, admin_client):
+    with pytest.raises(ValidationError):
+        admin_client.post(SEATS + "add/", {"number": 99})
+    assert Seat.objects.count() == 1

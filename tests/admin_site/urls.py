@@ -1,14 +1,15 @@
-"""One site with bare admins, and one whose admins declare plenty of their own."""
+"""A site with bare admins, one whose admins declare plenty, and one without the mixin."""
 
 from django import forms
 from django.contrib import admin
 from django.db.models import Count
 from django.urls import path
 
-from django_statekit.admin import JobAdmin, MergeEditsMixin, StateMachineAdminMixin
+from django_statekit.admin import JobAdmin, StateMachineAdminMixin
 from django_statekit.models import Job
+from tests.models import models as other_models
 
-from .models import Clause, Contract, Document, Line, Order, Party, Voucher
+from .models import Clause, Contract, Document, Line, Order, Party, Seat, Voucher
 
 
 class BareAdmin(StateMachineAdminMixin, admin.ModelAdmin):
@@ -100,12 +101,24 @@ class ContractInline(admin.StackedInline):
     fields = ["title", "limit"]
 
 
-class PartyAdmin(MergeEditsMixin, admin.ModelAdmin):
+class PartyAdmin(admin.ModelAdmin):
     inlines = [ContractInline]
+
+
+class ChoosyPartyAdmin(admin.ModelAdmin):
+    def get_inlines(self, request, obj):
+        return [ContractInline]
+
+
+class SeatAdmin(BareAdmin):
+    list_display = ["id", "number"]
+    list_editable = ["number"]
+    ordering = ["id"]
 
 
 bare = admin.AdminSite(name="bare")
 bare.register([Order, Document, Voucher], BareAdmin)
+bare.register(Seat, SeatAdmin)
 bare.register(Contract, ContractAdmin)
 bare.register(Party, PartyAdmin)
 bare.register(Job, JobAdmin)
@@ -115,4 +128,15 @@ custom.register(Order, OrderAdmin)
 custom.register(Document, OwnedAdmin)
 custom.register(Job, JobAdmin)
 
-urlpatterns = [path("bare/", bare.urls), path("custom/", custom.urls)]
+plain = admin.AdminSite(name="plain")
+plain.register(Party, ChoosyPartyAdmin)
+plain.register(
+    Contract,
+    fields=["title", "limit"],
+    list_display=["id", "title", "limit"],
+    list_editable=["title", "limit"],
+)
+if hasattr(other_models, "Priced"):
+    plain.register(other_models.Priced)
+
+urlpatterns = [path("bare/", bare.urls), path("custom/", custom.urls), path("plain/", plain.urls)]

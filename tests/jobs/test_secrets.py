@@ -1,12 +1,10 @@
 """No secret outlives the job that needed it."""
 
 from datetime import timedelta
-from importlib import import_module
-from types import SimpleNamespace
 
 import pytest
 from django.apps import apps
-from django.db import connection
+from django.core.management.sql import emit_post_migrate_signal
 from pydantic import SecretStr
 
 from django_statekit.models import Entry, Job
@@ -76,13 +74,12 @@ def test_a_late_success_gives_its_compensation_the_secrets(
     assert "card-4242" not in stored()
 
 
-def test_migrate_cleans_the_jobs_that_an_earlier_release_finished(charging, clock):
+def test_every_migrate_cleans_the_jobs_that_an_earlier_release_finished(charging, clock):
     charging(lambda call: None, CARD)
     Thing.objects.create().send("pay", "no secret")
     Job.objects.update(status="applied", lane="", due_at=None, last_error="OSError: card-4242")
     Thing.objects.create().send("pay", CARD)
-    migration = import_module("django_statekit.migrations.0002_upgrade")
-    migration.remove_secrets_from_finished_jobs(apps, SimpleNamespace(connection=connection))
+    emit_post_migrate_signal(0, False, "default", apps=apps, plan=[])
     assert [(job.data["payload"], job.last_error) for job in Job.objects.order_by("id")] == [
         ("**********", "OSError"),
         ("no secret", "OSError: card-4242"),

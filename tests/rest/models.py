@@ -119,12 +119,19 @@ class Post(StateMachineMixin, models.Model):
     slug = models.CharField(max_length=20)
     site = models.IntegerField(default=1)
     notes = models.CharField(max_length=20, default="row-secret")
+    pin = models.IntegerField(null=True, editable=False)
     state = StateField(publishing)
 
     class Meta:
         constraints = (
             models.UniqueConstraint(
                 fields=["site", "slug"], condition=Q(state="draft"), name="one_draft"
+            ),
+            models.UniqueConstraint(
+                fields=["pin"],
+                name="one_pin",
+                deferrable=models.Deferrable.DEFERRED,
+                violation_error_message="Another post is pinned.",
             ),
             models.CheckConstraint(
                 condition=~Q(state="live", slug="empty"),
@@ -134,6 +141,8 @@ class Post(StateMachineMixin, models.Model):
         )
 
     def save(self, *args, **kwargs):
+        if self.slug == "pinned" or (self.slug, self.state) == ("rising", "live"):
+            self.pin = 1
         super().save(*args, **kwargs)
         if (self.slug, self.state) == ("number", "live"):
             models.IntegerField().clean(self.notes, self)

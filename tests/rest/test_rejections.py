@@ -85,3 +85,15 @@ def test_create_and_update_name_the_cause_and_store_nothing(api, monkeypatch):
         taken = {"non_field_errors": ["Constraint “one_draft” is violated."]}
         assert write(api, "post", "", "taken") == (400, taken)
     assert stored() == before
+
+
+def test_a_deferred_constraint(api):
+    Post.objects.create(slug="pinned", site=2)
+    pk, before = Post.objects.create(slug="rising").pk, stored()
+    created, sent = write(api, "post", "", "pinned"), api.post(f"/posts/{pk}/events/publish/")
+    if connection.features.supports_deferrable_unique_constraints:
+        assert created == (400, {"non_field_errors": ["Another post is pinned."]})
+        assert (sent.status_code, sent.json()["code"]) == (409, "invalid_row")
+        assert stored() == before
+    else:
+        assert (created[0], sent.status_code) == (201, 200)
