@@ -16,6 +16,8 @@ from .context_keys import Record, extra_attributes, field_names, match, records
 from .errors import ChartError, Unstorable, suggestion
 from .values import IMMUTABLE, decode, encode
 
+_JSON_SCALARS = frozenset({type(None), bool, int, float, str})
+
 
 def errors_by_field(error: ValidationError) -> dict[str, list[str]]:
     """Messages by dotted field path. They leave out the values, which may be private."""
@@ -120,6 +122,9 @@ class ContextCodec(Codec):
     def copy(self, context: Any) -> Any:
         return copy.deepcopy(context)
 
+    def surely_loads_unchanged(self, context: Any) -> bool:
+        return False
+
     def check_attributes(self, old: Any, new: Any) -> None:
         """Raise if a step has set an attribute that storing would lose."""
 
@@ -206,6 +211,10 @@ class DictContextCodec(ContextCodec):
 
     def copy(self, context: Any) -> Any:
         return _copy(context)
+
+    def surely_loads_unchanged(self, context: Any) -> bool:
+        is_whole = type(context) is dict and self._declared.issubset(context)
+        return is_whole and _JSON_SCALARS.issuperset(map(type, context.values()))
 
     def with_unknown_keys(self, old: Any, new: Any) -> Any:
         # With no declared keys, there is no telling the chart's own keys from unknown ones.

@@ -42,6 +42,17 @@ def dump_context(snapshot: Snapshot) -> Any:
     return snapshot.configuration.chart.context_codec.dump(snapshot.context, loaded)
 
 
+def with_stored_context(snapshot: Snapshot) -> Snapshot:
+    """The snapshot with its context as it would be read back. Raises `Unstorable`."""
+    codec, stored = snapshot.configuration.chart.context_codec, dump_context(snapshot)
+    if codec.surely_loads_unchanged(snapshot.context):
+        return snapshot
+    context, unknown = codec.load(stored), snapshot.unknown
+    if unknown:
+        unknown = unknown._replace(records=codec.unknown_records(context, stored))
+    return snapshot.replace(context=context, unknown=unknown)
+
+
 def load(
     machine: BaseMachine,
     value: str,

@@ -16,6 +16,7 @@ from django_statekit.charts.definition import SYSTEM, At
 from django_statekit.charts.errors import ChartError, EventRefused, NeverSettles
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import Result, Snapshot
+from django_statekit.charts.storage import with_stored_context
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import JobState
 from django_statekit.lifecycle.steps import offer_outcome, without_job
@@ -180,8 +181,7 @@ class Executor:
             result = adopt_and_force.catch_up(machine, given, {}, self.instance, self._now())
             pending = result.snapshot.invocations.items()
             result.invocations = [pair for pair in pending if pair[0] in machine.chart.invocations]
-        machine.context_codec.store_checked(result.snapshot.context)
-        self.snapshot = result.snapshot
+        self.snapshot = result.snapshot = with_stored_context(result.snapshot)
         self._commit(None, result, this_thread.state)
         self._find_next_timer()
 
@@ -222,7 +222,7 @@ class Executor:
         """Make a step's result the current snapshot. If this raises, nothing has changed."""
         old, new = self.snapshot, result.snapshot
         if new.context is not old.context:
-            self.machine.context_codec.store_checked(new.context)
+            new = with_stored_context(new)
         if result.stopped or result.invocations or result.outputs or result.messages:
             self._update_jobs(result, thread, ended)
         self.snapshot = new

@@ -3,6 +3,8 @@
 import random
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -154,3 +156,19 @@ def test_a_row_and_an_executor_tell_the_same_story(seed, mount):
     assert calls
     assert calls == row_calls
     assert states == row_states
+
+
+def test_a_later_step_sees_the_context_as_stored_on_both_drivers(mount, db):
+    seen = []
+
+    def keep(step):
+        noon = datetime(2030, 3, 30, 12, tzinfo=ZoneInfo("Europe/Berlin"))
+        step.context["kept"] = [(1, 2), HTTPStatus.OK, noon]
+
+    look = To(do=lambda step: seen.append(repr(step.context["kept"])))
+    states = {"a": State(entry=keep, on={"keep": To(do=keep), "look": look})}
+    mount(machine := Machine("m", initial="a", states=states))
+    for driver in (Executor(machine), Thing.objects.create()):
+        for event in ("look", "keep", "look"):
+            driver.send(event)
+    assert seen == [repr([[1, 2], 200, datetime.fromisoformat("2030-03-30T12:00+01:00")])] * 4
