@@ -8,6 +8,7 @@ from .jobs.manual_actions import DISCARDED, RETRIED, JobRefused, discard_job, re
 from .maintenance.doctor import stuck
 from .rows import access
 from .rows.access import public_events
+from .rows.assignments import assigned_events, assigned_to
 from .rows.bound_machine import (
     BoundMachine,
     all_machines,
@@ -32,6 +33,8 @@ __all__ = [
     "access",
     "all_machines",
     "all_rows",
+    "assigned_events",
+    "assigned_to",
     "candidate_databases",
     "check_deferred_constraints",
     "clock",

@@ -81,7 +81,7 @@ class Machine(BaseMachine):
 
     def lint(self) -> list[Finding]:
         """What the chart can run with, but probably does not mean."""
-        return lint(self.chart)
+        return lint(self.chart, self.declared_events)
 
     def to_mermaid(self, active: str | Snapshot | None = None) -> str:
         return to_mermaid(self.chart, active_paths(active))

@@ -55,6 +55,14 @@ def may_view(user: Any, model: type[Model], instance: Model | None = None) -> bo
     )
 
 
+def may_repeat(handle: Handle, event: str, user: Any) -> bool:
+    """Whether the user has sent this assigned event before, so that `send` may replay their key."""
+    if not handle.machine.events[event].assigned:
+        return False
+    kind, key, _label = access.identify(user)
+    return handle.history().filter(event=event, actor_kind=kind, actor_key=key).exists()
+
+
 def whole_number(text: str) -> int | None:
     """None unless the text is a non-negative integer that fits a 64-bit column."""
     return int(text) if re.fullmatch("[0-9]{1,18}", text) else None

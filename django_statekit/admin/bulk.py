@@ -25,7 +25,7 @@ from django_statekit.facade import (
 from django_statekit.logs import log_error
 
 from . import formatting, pages
-from .buttons import may_send
+from .buttons import admin_allows
 from .forms import EventForm
 
 _EXAMPLES = 5
@@ -100,7 +100,7 @@ class SendAction:
             key=pages.click_key(request),
             reason=form.cleaned_data["reason"],
             external=True,
-            allows=partial(may_send, admin, request, machine, self.event),
+            allows=partial(admin_allows, admin, request, machine.events[self.event]),
         )
         skipped = SkippedRows()
 

@@ -10,30 +10,29 @@ from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext as _
 
 from django_statekit.charts.adopt_and_force import FORCED
+from django_statekit.charts.definition import Event
 from django_statekit.facade import BoundMachine, access
 from django_statekit.machine import Machine
 
 from .forms import EventForm, ForceForm, ReasonForm
 
 
-def may_send(
-    admin: "ModelAdmin[Any]", request: HttpRequest, machine: Machine, event: str, row: Model
-) -> bool:
-    """The rule for all outside callers, narrowed by what the `ModelAdmin` itself allows."""
-    if machine.events[event].permission is None:
-        allowed = admin.has_change_permission(request, row)
-    else:
-        allowed = admin.has_view_or_change_permission(request, row)
-    return allowed and access.may_send(machine, event, request.user, row, external=True)
+def admin_allows(admin: "ModelAdmin[Any]", request: HttpRequest, event: Event, row: Model) -> bool:
+    """What the `ModelAdmin` itself asks for, on top of the rule for all outside callers."""
+    if event.has_own_rule:
+        return admin.has_view_or_change_permission(request, row)
+    return admin.has_change_permission(request, row)
 
 
 def may_send_in_bulk(
     admin: "ModelAdmin[Any]", machine: Machine, event: str, request: HttpRequest
 ) -> bool:
     """Whether to offer the action. Each row is checked again under its lock."""
-    permission = machine.events[event].permission
-    if isinstance(permission, str):
-        return access.has_permission(request.user, permission)
+    declared = machine.events[event]
+    if isinstance(declared.permission, str):
+        return access.has_permission(request.user, declared.permission)
+    if declared.assigned:
+        return admin.has_view_or_change_permission(request)
     return admin.has_change_permission(request)
 
 
@@ -63,7 +62,10 @@ class Button:
         if self.event == FORCED:
             may_force = access.has_permission(request.user, "django_statekit.force_state")
             return may_force and admin.has_view_or_change_permission(request, row)
-        return may_send(admin, request, self.bound.machine, self.event, row)
+        machine = self.bound.machine
+        if not admin_allows(admin, request, machine.events[self.event], row):
+            return False
+        return access.may_send(machine, self.event, request.user, row, external=True)
 
 
 def buttons_of(bound: BoundMachine) -> list[Button]:

@@ -13,10 +13,17 @@ from django.db.models.constants import LOOKUP_SEP
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
-from django_statekit.facade import BoundMachine, machine_of, machines_of, public_events
+from django_statekit.facade import (
+    BoundMachine,
+    assigned_events,
+    machine_of,
+    machines_of,
+    public_events,
+)
 from django_statekit.models import Handle
 
 from . import pages, states
+from .assigned import AssignedFilter
 from .bulk import SendAction
 from .buttons import may_send_in_bulk
 from .counting import CappedCountMixin
@@ -75,7 +82,10 @@ class StateMachineAdminMixin(MergeEditsMixin, CappedCountMixin):
             ours.get(item, item) if isinstance(item, str) else item
             for item in super().get_list_filter(request)
         ]
-        return [item for item in ours.values() if item not in listed] + listed
+        added: list[Any] = list(ours.values())
+        if any(assigned_events(bound.machine) for bound in self._machines):
+            added.insert(0, AssignedFilter)
+        return [item for item in added if item not in listed] + listed
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         # Django allows any column of the model, and a filter on the context would reveal it.

@@ -22,6 +22,7 @@ from django_statekit.facade import (
 )
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
+from django_statekit.presentation import may_repeat
 from django_statekit.rejections import BROKEN_RULE, explain
 
 from . import formatting
@@ -68,7 +69,7 @@ class Submission:
 
     def respond(self) -> HttpResponse:
         admin, request, row = self.admin, self.request, self.handle.instance
-        is_allowed = self.button.is_allowed(admin, request, row)
+        is_allowed = self.button.is_allowed(admin, request, row) or self._may_be_double_click()
         if is_allowed and PRESSED in request.POST and self.form.is_valid():
             return self._apply()
         if self._is_stale() and admin.has_view_or_change_permission(request, row):
@@ -80,6 +81,15 @@ class Submission:
             return self._show_again(self._not_sent(_("Please correct its form.")))
         text = _("Nothing was saved or sent. Press “%s” to send it, or Save to save without it.")
         return self._show_again(text % self.button.label, messages.WARNING)
+
+    def _may_be_double_click(self) -> bool:
+        """The first click may have ended the user's assignment."""
+        return (
+            self.button.event != FORCED
+            and self._is_stale()
+            and self.admin.has_view_or_change_permission(self.request, self.handle.instance)
+            and may_repeat(self.handle, self.button.event, self.request.user)
+        )
 
     def _stale_text(self) -> str:
         text = _("This %s has changed since the page was loaded. Look again before you decide.")

@@ -104,12 +104,22 @@ class Children:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """What an event needs beyond its name."""
+    """What an event needs beyond its name.
+
+    `assigned` gives, for a user, the `Q` of the rows to which they may send it.
+    """
 
     payload: Any = None
     permission: str | Callable[[Any, Any], object] | None = None
     label: Any = None
     public: bool = True
+    assigned: Callable[[Any], object] | None = None
+    meta: Any = None
+
+    @property
+    def has_own_rule(self) -> bool:
+        """Without one, an outside caller needs the model's change permission."""
+        return self.permission is not None or self.assigned is not None
 
 
 @dataclass(frozen=True, kw_only=True)

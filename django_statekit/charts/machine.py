@@ -14,7 +14,7 @@ from django_statekit.retry import Retry, as_timedelta
 
 from . import refusals
 from .codecs import ANY_PAYLOAD, payload_codec
-from .compiler import compile_chart
+from .compiler import compile_chart, is_async
 from .configuration import Configurations, entry_plan
 from .definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, SYSTEM, Event, Parallel, State
 from .errors import ChartError, EventRefused, Unstorable, suggestion
@@ -58,6 +58,7 @@ class BaseMachine:
         self.wildcards = [key for key in keys if is_wildcard(key)]
         named = [key for key in keys if not (is_wildcard(key) or key.startswith(INTERNAL))]
         self.events = self._declare(named, events or {})
+        self.declared_events = frozenset(map(plain, events or ()))
         self._payloads = {
             event: payload_codec(self.name, event, declared.payload)
             for event, declared in self.events.items()
@@ -86,6 +87,12 @@ class BaseMachine:
                 )
             if not isinstance(event, Event):
                 raise ChartError(f'Machine "{self.name}": declare "{name}" with Event(...).')
+            rule = event.assigned
+            if rule is not None and (not callable(rule) or is_async(rule)):
+                raise ChartError(
+                    f'Machine "{self.name}": `assigned` of "{name}" must be a plain function of '
+                    "the user, such as lambda user: Q(owner=user)."
+                )
             events[name] = event
         return {
             name: event if event.label else replace(event, label=labels.get(name, humanize(name)))

@@ -23,6 +23,7 @@ _LINT = {
     "timer_restarted": "W103",
     "timer_swallowed": "W104",
     "result_swallowed": "W104",
+    "misspelt_event": "W106",
 }
 _IMPORTED = "W105"
 

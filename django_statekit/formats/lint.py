@@ -1,13 +1,22 @@
 """Finds what a chart can run with but probably does not mean. Any guard may pass."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from datetime import timedelta
 
 from django_statekit.charts.definition import At
-from django_statekit.charts.nodes import Chart, Finding, Node, Timer, Transition, wildcard_matches
+from django_statekit.charts.nodes import (
+    Chart,
+    Finding,
+    Node,
+    Timer,
+    Transition,
+    is_wildcard,
+    wildcard_matches,
+)
 
 
-def lint(chart: Chart) -> list[Finding]:
+def lint(chart: Chart, declared_events: Collection[str]) -> list[Finding]:
     reached = _reachable(chart)
     found = [
         *chart.tolerated,
@@ -15,6 +24,7 @@ def lint(chart: Chart) -> list[Finding]:
         *_dead_ends(chart, reached),
         *_restarted_timers(chart),
         *_swallowed(chart),
+        *_misspelt_events(chart, declared_events),
     ]
     return [Finding(f.code, f'Machine "{chart.name}": {f.message}', f.state) for f in found]
 
@@ -143,3 +153,28 @@ def _swallowed(chart: Chart) -> Iterator[Finding]:
                         "up to that state."
                     )
                     yield Finding(f"{kind}_swallowed", problem, node.path)
+
+
+def _misspelt_events(chart: Chart, declared: Collection[str]) -> Iterator[Finding]:
+    by_spelling = {spelling: name for name in sorted(declared) for spelling in _spellings(name)}
+    for node in chart.nodes.values():
+        for event in node.on:
+            if event in declared or is_wildcard(event):
+                continue
+            if near := [by_spelling[each] for each in _spellings(event) if each in by_spelling]:
+                problem = (
+                    f'{node} handles "{event}", which is nearly the declared event "{near[0]}" but '
+                    "has none of its permission, assignment or payload. Correct the name or, if "
+                    f'it is another event, declare it: events={{"{event}": Event()}}.'
+                )
+                yield Finding("misspelt_event", problem, node.path)
+
+
+def _spellings(name: str) -> list[str]:
+    """Two names share one if a letter was added, dropped, changed or moved.
+
+    Digits are never dropped, since "step1" and "step2" differ on purpose.
+    """
+    text = re.sub(r"[\s_.-]", "", name.casefold())
+    shorter = (text[:at] + text[at + 1 :] for at, letter in enumerate(text) if not letter.isdigit())
+    return [text, *shorter] if len(text) > 2 else [text]

@@ -111,6 +111,24 @@ class Handle:
         offers = self.offers(actor=actor, external=external)
         return [event for event, refusal in offers.items() if refusal is None]
 
+    async def arefusal(
+        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+    ) -> EventRefused | None:
+        return await sync_to_async(self.refusal)(event, payload, actor=actor, external=external)
+
+    async def acan(
+        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+    ) -> bool:
+        return await sync_to_async(self.can)(event, payload, actor=actor, external=external)
+
+    async def aoffers(
+        self, *, actor: Any = None, external: bool = False
+    ) -> dict[str, EventRefused | None]:
+        return await sync_to_async(self.offers)(actor=actor, external=external)
+
+    async def aavailable_events(self, *, actor: Any = None, external: bool = False) -> list[str]:
+        return await sync_to_async(self.available_events)(actor=actor, external=external)
+
     @property
     def value(self) -> str:
         return str(plain(getattr(self.instance, self.bound.field.attname)) or "")

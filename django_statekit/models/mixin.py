@@ -119,6 +119,9 @@ class StateMachineMixin(HookedModel):
     def can(self, event: str, payload: Any = None, **options: Any) -> bool:
         return _first(self).can(event, payload, **options)
 
+    async def acan(self, event: str, payload: Any = None, **options: Any) -> bool:
+        return await _first(self).acan(event, payload, **options)
+
 
 @receiver(class_prepared)
 def _prepare(sender: type[models.Model], **kwargs: Any) -> None:

@@ -9,10 +9,12 @@ from asgiref.sync import sync_to_async
 from django.db import connections, models, transaction
 from django.db.models.fields.json import KeyTransform
 
+from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import known_path
 from django_statekit.db import clock, select_sql
 from django_statekit.db.querysets import all_rows, among, chunks, distinct_values
 from django_statekit.retry import as_timedelta
+from django_statekit.rows.assignments import assigned_to
 from django_statekit.rows.baseline import is_in, note_saved, note_stored, set_baseline
 from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
 from django_statekit.rows.bulk import BulkResult, fit_all, send_to_all
@@ -60,6 +62,11 @@ class StateQuerySet(models.QuerySet[M]):
         return rows.alias(statekit_entered=entered_at(bound, path)).filter(
             statekit_entered__lt=cutoff
         )
+
+    def assigned_to(self, user: Any, *, event: str | None = None, field: str | None = None) -> Self:
+        """Rows whose state handles an event that is assigned to the user, in any machine."""
+        machines = [machine_of(self.model, field)] if field else machines_of(self.model)
+        return assigned_to(self, machines, user, plain(event))
 
     def update(self, **kwargs: Any) -> int:
         """Also adopts an updated state, moves deadlines and tells parents, in one transaction."""

@@ -18,7 +18,7 @@ from django_statekit.charts import limits
 from django_statekit.charts.codecs import describe, errors_by_field
 from django_statekit.charts.errors import EventRefused
 from django_statekit.charts.snapshot import known_path
-from django_statekit.facade import REASON_LENGTH, BoundMachine
+from django_statekit.facade import REASON_LENGTH, BoundMachine, assigned_events, assigned_to
 from django_statekit.presentation import whole_number
 
 from .errors import BadRequest, LengthRequired
@@ -151,6 +151,19 @@ def query_number(request: Request, name: str, default: int, least: int) -> int:
     if value is None or value < least:
         raise BadRequest(f'"{name}" must be a whole number from {least} up, of at most 18 digits.')
     return value
+
+
+def filter_by_assignment(
+    rows: QuerySet[Any], machines: Mapping[str, BoundMachine], request: Request
+) -> QuerySet[Any]:
+    """Where no event is assigned, the parameter is left to the project's own filters."""
+    values = set(request.query_params.getlist("assigned")) - {""}
+    assigning = [bound for bound in machines.values() if assigned_events(bound.machine)]
+    if not values or not assigning:
+        return rows
+    if values != {"me"}:
+        raise BadRequest('"assigned" can only be "me".')
+    return assigned_to(rows, assigning, request.user)
 
 
 def filter_by_state(

@@ -14,7 +14,7 @@ from drf_spectacular.utils import OpenApiParameter
 from pydantic import TypeAdapter
 
 from django_statekit.charts.errors import EventRefused
-from django_statekit.facade import REASON_LENGTH, BoundMachine, public_events
+from django_statekit.facade import REASON_LENGTH, BoundMachine, assigned_events, public_events
 from django_statekit.presentation import payload_schema
 
 from . import parsing, responses
@@ -107,6 +107,9 @@ class _Operations(AutoSchema):
                 added.append(
                     _parameter(name, "query", about, type="array", items=items, maxItems=most)
                 )
+            if any(assigned_events(bound.machine) for bound in machines.values()):
+                about = "Only rows whose state handles an event that is assigned to you."
+                added.append(_parameter("assigned", "query", about, enum=["me"]))
         return [*added, *super().get_override_parameters()]
 
     def get_request_serializer(self) -> Any:

@@ -207,7 +207,9 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         """`send` checks again under the lock. This keeps callers with no right from locking."""
         machine, user = bound.machine, self.request.user
         access.known_event(machine, event, external=True)
-        access.require_permission(machine, event, user, row, external=True)
+        has_key = "Idempotency-Key" in self.request.headers
+        if not (has_key and presentation.may_repeat(Handle(bound, row), event, user)):
+            access.require_permission(machine, event, user, row, external=True)
 
     def _permitted_rows(
         self, bound: BoundMachine, event: str, ids: Sequence[str]
@@ -268,6 +270,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         if is_list and issubclass(queryset.model, self.machine_model):
             machines = self.bound_machines()
             queryset = parsing.filter_by_state(queryset, machines, self.request.query_params)
+            queryset = parsing.filter_by_assignment(queryset, machines, self.request)
         return super().filter_queryset(queryset)
 
     def finalize_response(
@@ -324,7 +327,7 @@ def _for_event(permission: Any, find_event: Callable[[], Event | None]) -> Any:
     if isinstance(permission, DjangoModelPermissions):
         by_method, event = permission.perms_map, find_event()
         needed = list(by_method.get("GET", ()))
-        if event and event.permission is None:
+        if event and not event.has_own_rule:
             needed = list(by_method.get("PATCH", DjangoModelPermissions.perms_map["PATCH"]))
         elif event and isinstance(event.permission, str):
             needed.append(event.permission.replace("%", "%%"))

@@ -12,6 +12,8 @@ from django_statekit.charts.values import scrub
 from django_statekit.machine import Machine
 from django_statekit.tables import Actor
 
+from .assignments import is_assigned
+
 NOBODY = Actor("", "", "")
 _SYSTEM = Actor("system", "", "system")
 
@@ -52,10 +54,18 @@ def model_permission(model: type[Model], action: str) -> str:
 
 
 def may_send(machine: Machine, event: str, actor: Any, instance: Model, external: bool) -> bool:
+    is_held = holds_permission(machine, event, actor, instance, external)
+    return is_held and is_assigned(machine, event, actor, instance)
+
+
+def holds_permission(
+    machine: Machine, event: str, actor: Any, instance: Model, external: bool
+) -> bool:
+    """The half of `may_send` that leaves out `assigned`."""
     declared = machine.events.get(event)
     permission = declared.permission if declared else None
     if permission is None:
-        if not external:
+        if not external or (declared and declared.has_own_rule):
             return True
         permission = model_permission(type(instance), "change")
     if isinstance(permission, str):

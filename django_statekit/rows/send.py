@@ -20,6 +20,7 @@ from django_statekit.db.querysets import write_database
 from django_statekit.tables import Entry
 
 from . import access
+from .assignments import is_assigned
 from .baseline import changed_fields
 from .bound_machine import BoundMachine
 from .locked_row import LastStepUndone, LockedRow, is_in_step, run_or_queue
@@ -63,25 +64,58 @@ class SendRequest:
 
     def deliver(self, row: LockedRow) -> Entry:
         bound, machine = self.bound, self.bound.machine
-        access.require_permission(machine, self.event, self.actor, row.instance, self.external)
-        if self.allows and not self.allows(row.instance):
-            raise access.not_permitted(machine, self.event, self.actor, row.instance)
+        self._require_permission(row)
+        if not self._is_assigned(row):
+            return self._replay_or_refuse(row)
         payload, stored = machine.parse(self.event, self.payload)
         cause = Cause(self.event, access.identify(self.actor), stored, self.reason)
-        if self.key is not None and self.key != "" and (earlier := self._replay(row, cause)):
+        if earlier := self._replay(row, cause):
             return earlier
         version_before_adoption = row.record(bound).version
         if not catch_up(row, bound):
             return self._apply(row, payload, cause, version_before_adoption)
         try:
             with row.savepoint():
+                # The steps that came first may have given the row to someone else.
+                row.reload_if_stale()
+                self._require_permission(row)
+                if not self._is_assigned(row):
+                    raise self._not_permitted(row)
                 return self._apply(row, payload, cause, None)
         except Exception as error:
             if row.is_lost():
                 raise
             raise LastStepUndone(error) from None
 
+    def _not_permitted(self, row: LockedRow) -> EventRefused:
+        return access.not_permitted(self.bound.machine, self.event, self.actor, row.instance)
+
+    def _require_permission(self, row: LockedRow) -> None:
+        machine, instance = self.bound.machine, row.instance
+        is_held = access.holds_permission(machine, self.event, self.actor, instance, self.external)
+        if not is_held or (self.allows and not self.allows(instance)):
+            raise self._not_permitted(row)
+
+    def _is_assigned(self, row: LockedRow) -> bool:
+        declared = self.bound.machine.events.get(self.event)
+        if declared is None or declared.assigned is None:
+            return True
+        row.writes.flush()  # The rule may read what earlier steps wrote.
+        with row.writes.own_queries():
+            return is_assigned(self.bound.machine, self.event, self.actor, row.instance)
+
+    def _replay_or_refuse(self, row: LockedRow) -> Entry:
+        """An event often ends its sender's assignment, and their repeat must still be harmless."""
+        with suppress(EventRefused):
+            stored = self.bound.machine.parse(self.event, self.payload)[1]
+            cause = Cause(self.event, access.identify(self.actor), stored, self.reason)
+            if earlier := self._replay(row, cause):
+                return earlier
+        raise self._not_permitted(row)
+
     def _replay(self, row: LockedRow, cause: Cause) -> Entry | None:
+        if self.key is None or self.key == "":
+            return None
         record = row.record(self.bound)
         cause.key_hash = digest(record.object_id, record.run, str(self.key))
         # A repeat matches as it was given or as it was parsed: parsing drops fields that the type

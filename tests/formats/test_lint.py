@@ -1,6 +1,17 @@
 import pytest
 
-from django_statekit import At, ChartError, Final, History, Invoke, Machine, Parallel, State, To
+from django_statekit import (
+    At,
+    ChartError,
+    Event,
+    Final,
+    History,
+    Invoke,
+    Machine,
+    Parallel,
+    State,
+    To,
+)
 
 from .drawn import microwave, order
 
@@ -79,3 +90,48 @@ def test_what_is_an_error_in_python_is_a_finding_in_an_import():
     found = Machine.from_xstate({"id": "m", "initial": "a", "states": states}).lint()
     assert [f.code for f in found] == ["name_collision", "shadowed_branch", "unreachable"]
     assert found[2].message.startswith('Machine "m": state "A" can never be reached.')
+
+
+def misspellings(name, declared, **others):
+    events = {declared: Event(permission="shop.ship_order"), **others}
+    states = {"a": State(on={declared: "b"}), "b": State(on={name: "a"})}
+    return Machine("m", initial="a", events=events, states=states).lint()
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [
+        ("shpi", "ship"),
+        ("shp", "ship"),
+        ("shipp", "ship"),
+        ("shup", "ship"),
+        ("SHIP", "ship"),
+        ("pya", "pay"),
+        ("ship ", "ship"),
+        ("markPaid", "mark_paid"),
+        ("aprove2", "approve2"),
+    ],
+)
+def test_an_event_that_is_nearly_a_declared_one(name, declared):
+    [finding] = misspellings(name, declared)
+    assert (finding.code, finding.state) == ("misspelt_event", "b")
+    assert f'"{name}", which is nearly the declared event "{declared}"' in finding.message
+    assert misspellings(name, declared, **{name: Event()}) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [
+        ("unlock", "lock"),
+        ("reopen", "open"),
+        ("shipped", "ship"),
+        ("paid", "pay"),
+        ("deactivate", "activate"),
+        ("approve_2", "approve_1"),
+        ("no", "go"),
+        ("ship.*", "ship"),
+        ("ship", "ship"),
+    ],
+)
+def test_names_that_differ_on_purpose(name, declared):
+    assert misspellings(name, declared) == []
