@@ -256,7 +256,7 @@ def test_a_row_that_is_deleted_just_before_the_lock(admin_client, packing, monke
     def delete(*args):
         return Order.objects.all().delete()
 
-    monkeypatch.setattr("django_statekit.admin.buttons.may_send", delete)
+    monkeypatch.setattr("django_statekit.admin.buttons.admin_allows", delete)
     assert "Perhaps it was deleted" in said(admin_client.post(url(packing), data, follow=True))
 
 

@@ -9,6 +9,8 @@ from django.db.models import Q
 from django_statekit import Event, Final, Machine, Refuse, State, To
 from django_statekit.models import StateField, StateMachineMixin
 
+# This app has no migrations, so its tables are made before the users' table.
+_TO_USER = {"related_name": "+", "db_constraint": False}
 WEEK = timedelta(days=7)
 
 
@@ -82,9 +84,9 @@ class Claim(StateMachineMixin, models.Model):
     audit = StateField(audit_machine)
     title = models.CharField(max_length=50, blank=True)
     amount = models.IntegerField(default=1)
-    author = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="+")
-    reviewers = models.ManyToManyField(User, blank=True, related_name="+")
-    voters = models.ManyToManyField(User, blank=True, related_name="+")
+    author = models.ForeignKey(User, models.CASCADE, null=True, blank=True, **_TO_USER)
+    reviewers = models.ManyToManyField(User, blank=True, **_TO_USER)
+    voters = models.ManyToManyField(User, blank=True, **_TO_USER)
 
     class Meta:
         ordering = ["pk"]
