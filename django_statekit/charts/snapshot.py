@@ -32,6 +32,7 @@ class InvocationState(NamedTuple):
     event: str
     payload: Any
     input: Any
+    key: str = ""  # an executor's `call.key`; a row's is its job's id
 
 
 # The `input` of a join. One that is done stays until its state is left, so that it fires once.

@@ -13,7 +13,7 @@ from .refusals import subject
 from .snapshot import InvocationState, Snapshot, TimerState, Unknown
 
 FORMAT = 1
-_KEYS = frozenset({"value", "format", "context", "history", "timers", "invocations"})
+_KEYS = frozenset({"value", "format", "context", "history", "timers", "invocations", "call_keys"})
 
 
 def dump(snapshot: Snapshot) -> dict[str, Any]:
@@ -31,8 +31,11 @@ def dump(snapshot: Snapshot) -> dict[str, Any]:
         }
     if snapshot.invocations:
         stored["invocations"] = {
-            name: list(started) for name, started in snapshot.invocations.items()
+            name: list(started[:3]) for name, started in snapshot.invocations.items()
         }
+        # Kept apart, since 0.1.0 reads exactly three parts.
+        if keys := {name: each.key for name, each in snapshot.invocations.items() if each.key}:
+            stored["call_keys"] = keys
     return stored
 
 
@@ -85,8 +88,9 @@ def load(
     timers, invocations = {}, {}
     for name, (due, fired) in stored.get("timers", {}).items():
         timers[name] = TimerState(due and datetime.fromisoformat(due), fired)
-    for name, parts in stored.get("invocations", {}).items():
-        invocations[name] = InvocationState(*parts)
+    for name, (event, payload, given) in stored.get("invocations", {}).items():
+        key = stored.get("call_keys", {}).get(name, "")
+        invocations[name] = InvocationState(event, payload, given, key)
     keys = {key: stored[key] for key in stored if key not in _KEYS and key not in own_keys}
     records = machine.context_codec.unknown_records(context, stored.get("context"))
     unknown = Unknown(keys, records) if keys or records else None

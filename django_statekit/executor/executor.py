@@ -225,6 +225,8 @@ class Executor:
             new = with_stored_context(new)
         if result.stopped or result.invocations or result.outputs or result.messages:
             self._update_jobs(result, thread, ended)
+            if result.invocations:
+                new = self._jobs.with_keys(new)
         self.snapshot = new
         if new.timers is not old.timers:
             self._find_next_timer()

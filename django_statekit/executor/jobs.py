@@ -19,7 +19,7 @@ from django_statekit.lifecycle.functions import (
     invocation_data,
     output_data,
 )
-from django_statekit.lifecycle.phases import FAILED, JobState, Kind, Phase, move, new_state
+from django_statekit.lifecycle.phases import FAILED, Effect, JobState, Kind, Phase, move, new_state
 from django_statekit.machine import Machine
 from django_statekit.middleware import (
     Call,
@@ -52,7 +52,7 @@ class MemoryJob:
     name: str
     label: str
     state: JobState
-    key: str = field(default_factory=lambda: uuid4().hex)
+    key: str
     number: int = 0  # in order of creation
     changed: int = 0  # the executor's counter when it last changed
     error: Exception | None = None  # of the latest attempt that failed
@@ -136,6 +136,15 @@ class MemoryJobs:
             self._release_next_output(job.name)
         elif state.due_at and phase is not Phase.WAITING:
             self._scheduled[job] = state.due_at
+
+    def with_keys(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot with its calls' keys, for an executor that resumes it."""
+        keyed = {
+            name: snapshot.invocations[name]._replace(key=job.key)
+            for name, job in self._invocations.items()
+            if name in snapshot.invocations
+        }
+        return snapshot.replace(invocations={**snapshot.invocations, **keyed})
 
     def next_due(self) -> datetime | None:
         return min(self._scheduled.values(), default=None)
@@ -254,11 +263,14 @@ class MemoryJobs:
 
     def _invocation(self, name: str, given: InvocationState, snapshot: Snapshot) -> MemoryJob:
         data = invocation_data(self._machine, name, given, snapshot)
-        return self._new_job(name, new_state(Kind.INVOCATION, self._now(), data))
+        state = new_state(Kind.INVOCATION, self._now(), data)
+        if given.key:  # An earlier executor may have made the call.
+            state = state._replace(effect=Effect.UNKNOWN)
+        return self._new_job(name, state, given.key)
 
-    def _new_job(self, name: str, state: JobState) -> MemoryJob:
+    def _new_job(self, name: str, state: JobState, key: str = "") -> MemoryJob:
         function = find_function(self._machine, name, state)
-        job = MemoryJob(name, function.name, state)
+        job = MemoryJob(name, function.name, state, key or uuid4().hex)
         placed = placement(function.middleware, self._next_call(job, function))
         job.state = state._replace(due_at=self._now() + as_timedelta(placed.delay))
         if state.kind == Kind.INVOCATION:

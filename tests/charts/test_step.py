@@ -243,7 +243,7 @@ def test_a_new_visit_stops_the_old_work_and_starts_its_own():
     result = machine.transition(machine.start(now=NOW).snapshot, "again", 1, now=NOW + MINUTE)
     assert result.stopped == ["a|after 1m", "a|explode"]
     assert result.timers == [("a|after 1m", NOW + 2 * MINUTE)]
-    assert result.invocations == [("a|explode", ("again", 1, 7))]
+    assert result.invocations == [("a|explode", ("again", 1, 7, ""))]
 
 
 def test_a_state_that_is_only_passed_through_starts_nothing():

@@ -268,3 +268,36 @@ def test_stop_delivers_what_was_emitted_and_reports_what_it_cannot(virtual):
             executor.send("say", n)
     assert heard == [1, 0.5]
     assert failures(executor) == [("output", ZeroDivisionError)]
+
+
+def resumed(executor, clock):
+    executor.stop()
+    machine = executor.machine
+    return Executor(machine, machine.load(machine.dump(executor.snapshot)), clock)
+
+
+def test_a_resumed_call_keeps_its_key_and_a_new_visit_does_not():
+    keys = []
+    shop = Shop(lambda call: keys.append(call.key) or explode())
+    shop.after(0)
+    for _ in range(2):
+        shop.executor = resumed(shop.executor, shop.clock)
+        shop.after(0)
+    assert keys == [keys[0]] * 3
+    machine, snapshot = shop.executor.machine, shop.executor.snapshot
+    shop.executor.stop()
+    for event in ("cancel", "pay"):
+        snapshot = machine.transition(snapshot, event).snapshot
+    shop.executor = Executor(machine, snapshot, shop.clock)
+    shop.after(0)
+    assert keys[3] != keys[0]
+
+
+def test_a_resumed_call_that_is_cancelled_is_compensated_under_its_key():
+    keys = []
+    shop = Shop(lambda call: keys.append(call.key) or explode())
+    shop.after(0)
+    shop.executor = resumed(shop.executor, shop.clock)
+    shop.executor.send("cancel")
+    shop.after(0)
+    assert [call.key for call in shop.refunds] == keys
