@@ -1,6 +1,7 @@
 """The socket: it follows a row's history by version."""
 
 import asyncio
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -48,6 +49,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
     outputs: Collection[str] = ()
     payloads: bool | Collection[str] = False
     poll_interval: float = 10
+    reconnect_after: float = 60
 
     # Channels would listen on the layer itself, and drop the socket whenever that failed.
     channel_layer_alias = ""
@@ -62,6 +64,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
         self._version: int | None = None
         self._run = ""
         self._by_session = False
+        self._opened_at = time.monotonic()
 
     def get_queryset(self, user: Any) -> QuerySet[Any]:
         """The rows that this user can follow. It is asked again before every read."""
@@ -109,6 +112,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
             self._version = self._requested_version()
             while True:
                 notified.clear()
+                self._require_recent_handshake()
                 user = await self._current_user()
                 messages, has_more = await database_sync_to_async(self._read)(user)
                 for message in messages:
@@ -131,6 +135,11 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
         if (version := presentation.whole_number(after)) is None:
             raise CloseSocket(4400, "invalid_request", '"after" must be a version, from 0 up.')
         return version
+
+    def _require_recent_handshake(self) -> None:
+        """Only the project's middleware can check its own token, and only at a handshake."""
+        if not self._by_session and time.monotonic() - self._opened_at > self.reconnect_after:
+            raise CloseSocket(4401, "reconnect", "Connect again, with your last version.")
 
     async def _current_user(self) -> Any:
         """Loaded afresh: a user caches permissions, and a session can end."""

@@ -1,8 +1,10 @@
 import asyncio
 import json
 import threading
+import time
 from contextlib import asynccontextmanager
 from functools import wraps
+from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import pytest
@@ -11,9 +13,12 @@ from channels.testing import WebsocketCommunicator
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 
+from django_statekit import Final, Invoke, Machine, State
+from django_statekit.jobs import worker
 from django_statekit.live import consumer, notifications
 from django_statekit.models import Entry
-from django_statekit.signals import post_transition
+from django_statekit.signals import compensation_recorded, post_transition
+from tests.app.models import Thing
 from tests.live.asgi import application, routes
 from tests.live.models import Parcel
 
@@ -23,6 +28,7 @@ def _installed(settings, transactional_db):
     settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django_statekit.live"]
     yield
     post_transition.disconnect(notifications.notify)
+    compensation_recorded.disconnect(notifications.notify)
 
 
 def in_a_loop(test):
@@ -167,6 +173,50 @@ async def test_a_user_without_a_session_is_checked_again_too(parcel, viewer):
         await sync_to_async(REVOCATIONS["permission"])()
         await parcel.asend("scan")
         assert await ending(socket) == ("not_permitted", 4403)
+
+
+@in_a_loop
+async def test_only_a_socket_without_a_session_has_to_shake_hands_again(
+    parcel, viewer, cookie, monkeypatch
+):
+    by_token = WebsocketCommunicator(routes, "/plain/1/")
+    by_token.scope["user"] = viewer
+    async with opened(by_token), follow("/plain/1/", cookie) as by_session:
+        await heard(by_token)
+        await heard(by_session)
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 61)
+        monkeypatch.setattr(consumer, "time", later)
+        await parcel.asend("scan")
+        assert await ending(by_token) == ("reconnect", 4401)
+        assert (await heard(by_session))["event"] == "scan"
+
+
+@in_a_loop
+async def test_a_compensation_arrives_without_a_poll(viewer, mount):
+    def reset(call):
+        raise ConnectionResetError
+
+    charge = Invoke(reset, name="charge", compensate=lambda call: None)
+    states = {"charging": State(invoke=charge, on={"cancel": "cancelled"}), "cancelled": Final()}
+    mount(Machine("m", initial="charging", states=states))
+    row, run_due = await Thing.objects.acreate(), sync_to_async(worker.run_due)
+    await run_due("default")
+    await row.asend("cancel")
+    socket = WebsocketCommunicator(
+        consumer.StateConsumer.as_asgi(queryset=Thing.objects.all(), poll_interval=600), "/"
+    )
+    socket.scope.update(user=viewer, url_route={"kwargs": {"pk": row.pk}})
+    await User.objects.aupdate(is_superuser=True)
+    await viewer.arefresh_from_db()
+    async with opened(socket):
+        assert (await heard(socket))["state"] == "cancelled"
+        assert await socket.receive_nothing()
+        await run_due("default")
+        entry = await heard(socket)
+    assert (entry["event"], entry["outcome"]) == (
+        "statekit.compensate.charging.charge",
+        "succeeded",
+    )
 
 
 @pytest.mark.parametrize(
