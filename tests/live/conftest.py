@@ -16,7 +16,9 @@ def parcel(transactional_db):
 @pytest.fixture
 def viewer(transactional_db):
     user = User.objects.create(username="ann")
-    user.user_permissions.add(Permission.objects.get(codename="view_parcel"))
+    user.user_permissions.add(
+        Permission.objects.get_by_natural_key("view_parcel", "live", "parcel")
+    )
     return user
 
 
