@@ -4,7 +4,8 @@ from .db import clock
 from .db.querysets import all_rows, key_chunks, write_database
 from .db.transaction import check_deferred_constraints
 from .jobs.databases import candidate_databases, is_served
-from .jobs.manual_actions import DISCARDED, RETRIED, JobRefused, discard_job, retry_job
+from .jobs.manual_actions import RETRIED, JobRefused, discard_job, retry_job
+from .lifecycle.steps import DISCARDED
 from .maintenance.doctor import stuck
 from .rows import access
 from .rows.access import public_events

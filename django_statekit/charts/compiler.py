@@ -17,6 +17,7 @@ from .definition import (
     At,
     BaseState,
     Children,
+    Every,
     Final,
     History,
     Invoke,
@@ -41,6 +42,7 @@ from .nodes import (
     is_wildcard,
     work_name,
 )
+from .ticks import as_period, as_zone, period_name
 
 
 def compile_chart(
@@ -63,6 +65,9 @@ def size_problem(depth: int, states: int) -> str | None:
 
 def timer_label(delay: Any) -> str:
     """Empty for a lambda."""
+    if isinstance(delay, Every):
+        since = f" since {delay.since}" if delay.since else ""
+        return f"every {period_name(as_period(delay.period))}{since}"
     if isinstance(delay, At):
         sign = "-" if delay.shift < timedelta(0) else "+"
         return delay.field + (sign + duration_name(abs(delay.shift)) if delay.shift else "")
@@ -301,6 +306,12 @@ class _Compiler:
             )
             transition.explicit_reenter = bool(to.reenter) and not self.imported
             transition.is_version_4 = isinstance(to, Version4To)
+            if not isinstance(to.compensate, bool | None):
+                self.fail(
+                    f"in {node}, `compensate` of {what} must be True or False. The function that "
+                    "compensates belongs on the Invoke."
+                )
+            transition.compensate = to.compensate
             found.append(transition)
         return tuple(found)
 
@@ -322,9 +333,25 @@ class _Compiler:
             self.fail(f"{what} cannot be used: {error}")
         return middleware
 
+    def check_every(self, node: Node, every: Every) -> None:
+        if every.since is not None and name_problem(every.since):
+            self.fail(
+                f"`since` of an Every in {node} must be the name of a date or datetime field."
+            )
+        try:
+            as_period(every.period)
+            if callable(every.tz):
+                self.functions(node, "a time zone", every.tz)
+            else:
+                as_zone(every.tz)
+        except (TypeError, ValueError) as error:
+            self.fail(f"an Every in {node} cannot be used: {error}")
+
     def add_timer(self, node: Node, delay: Any, transitions: Any) -> Timer:
         if callable(delay):
             self.functions(node, "a delay", delay)
+        elif isinstance(delay, Every):
+            self.check_every(node, delay)
         elif not isinstance(delay, At):
             delay = self.duration(node, "a key in `after`", delay)
         if not (label := timer_label(delay)):

@@ -13,7 +13,7 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
-from .definition import History
+from .definition import At, Every, History
 from .nodes import Chart, Node, Transition, is_wildcard
 
 HistoryValues = Mapping[str, Sequence[str]]  # the paths that each history state remembers
@@ -109,6 +109,7 @@ class Configuration:
         self.done = _is_finished(family.chart.root, frozenset(self.nodes))
         self.has_always = not self.done and any(node.always for node in self.nodes)
         self.timers = tuple(timer for node in self.nodes for timer in node.timers)
+        self.moving_timers = tuple(t for t in self.timers if isinstance(t.delay, At | Every))
         self.timer_names = frozenset(() if self.done else (timer.name for timer in self.timers))
         self.plans: dict[tuple[Transition, ...], Plan] = {}
         self.choices: dict[str, Choices] = {}
@@ -167,6 +168,7 @@ class Plan:
     actions: tuple[Any, ...]  # exit actions, then the transitions'
     entered: tuple[Node, ...]
     entering: tuple[tuple[Node, tuple[str, ...]], ...]  # nodes with work, and their done events
+    kept: frozenset[str]  # the invocations that it leaves without compensating
 
 
 def entry_plan(target: Configuration, entered: Iterable[Node]) -> Plan:
@@ -179,6 +181,7 @@ def _plan(
     remembered: HistoryValues,
     actions: tuple[Any, ...],
     entered: Iterable[Node],
+    kept: frozenset[str] = frozenset(),
 ) -> Plan:
     ordered = tuple(sorted(entered, key=_document_order))
     active = set(target.nodes)
@@ -189,7 +192,7 @@ def _plan(
             entering.append((node, finished))
     exits = tuple(action for node in exited for action in node.exit)
     paths = frozenset(node.path for node in exited)
-    return Plan(target, paths, remembered, exits + actions, ordered, tuple(entering))
+    return Plan(target, paths, remembered, exits + actions, ordered, tuple(entering), kept)
 
 
 def _is_finished(node: Node, active: frozenset[Node] | set[Node]) -> bool:
@@ -309,7 +312,21 @@ class _Planner:
         }
         target = self.source.family.of(set(self.source.nodes).difference(exited) | entered)
         actions = tuple(action for transition in taken for action in transition.actions)
-        return _plan(target, exited, remembered, actions, entered)
+        keeping = [transition for transition in taken if transition.compensate is False]
+        calls = frozenset(name for t in keeping for name in self.calls_left(t, domains[t], target))
+        return _plan(target, exited, remembered, actions, entered, calls)
+
+    def calls_left(
+        self, transition: Transition, domain: Node | None, target: Configuration
+    ) -> list[str]:
+        """The invocations that a transition ends. Its own failure ends one, even with no target."""
+        left = self.exit_set(None if target.done else domain) if transition.targets else ()
+        return [
+            call.name
+            for node in self.source.nodes
+            for call in node.invocations
+            if node in left or call.error_event == transition.event
+        ]
 
     def domain(self, transition: Transition) -> Node | None:
         """The state inside which the transition happens; None if it leaves the root too."""

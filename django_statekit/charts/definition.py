@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from enum import Enum
 from typing import Any, TypeAlias
+
+from dateutil.relativedelta import relativedelta
 
 from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry
@@ -17,7 +19,9 @@ Action: TypeAlias = Callable[[Step], object]
 Actions: TypeAlias = Action | Sequence[Action]
 Guard: TypeAlias = Callable[[Step], object]
 Transitions: TypeAlias = "str | To | Sequence[str | To]"
-Delay: TypeAlias = "timedelta | float | At | Callable[[Step], timedelta | float | datetime | None]"
+Delay: TypeAlias = (
+    "timedelta | float | At | Every | Callable[[Step], timedelta | float | datetime | None]"
+)
 
 DEFAULT_RETRY = Retry()
 DEFAULT_TIMEOUT = timedelta(minutes=5)
@@ -36,13 +40,18 @@ SYSTEM = System.SYSTEM
 
 @dataclass(frozen=True)
 class To:
-    """A transition. Several targets must lie in different regions of a parallel state."""
+    """A transition. Several targets must lie in different regions of a parallel state.
+
+    With `compensate=False`, the calls that it leaves keep their effect.
+    """
 
     target: str | Sequence[str] | None = None
     guard: Guard | None = None
     do: Actions = ()
     reenter: bool | None = None
     description: str = ""
+    _: KW_ONLY
+    compensate: bool | None = None
 
 
 class Version4To(To):
@@ -68,6 +77,22 @@ class At:
     @property
     def shift(self) -> timedelta:
         return self.offset if isinstance(self.offset, timedelta) else timedelta(seconds=self.offset)
+
+
+@dataclass(frozen=True)
+class Every:
+    """A timer that repeats. Tick n is at `since + n * period`, from n = 1.
+
+    `since` names a date or datetime field of the row, and defaults to the state's entry. A
+    `relativedelta` counts on the wall clock in `tz`, and a `timedelta` is elapsed time.
+    """
+
+    period: timedelta | float | relativedelta
+    since: str | None = None
+    tz: tzinfo | str | Callable[[Step], tzinfo | str | None] | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.period, self.since))  # dateutil's zones have no hash
 
 
 @dataclass(frozen=True)

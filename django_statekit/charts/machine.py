@@ -21,7 +21,7 @@ from .errors import ChartError, EventRefused, Unstorable, suggestion
 from .macrostep import GuardDryRun, Macrostep
 from .names import function_name, humanize, name_problem, plain
 from .nodes import INTERNAL, Listener, is_wildcard, wildcard_matches
-from .snapshot import JOIN_DONE, Result, Snapshot, TimerState
+from .snapshot import JOIN_DONE, Result, Snapshot
 
 ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 
@@ -181,7 +181,7 @@ class BaseMachine:
 
     def start(self, *, instance: Any = None, now: datetime | None = None) -> Result:
         initial = self.configurations.initial
-        blank = Snapshot(initial, self.context_codec.load(None), {}, {}, {}, None)
+        blank = Snapshot(initial, self.context_codec.load(None), {}, {}, {}, None, {})
         step = Macrostep(self, blank, CREATED, None, None, instance, None, now)
         step.follow(entry_plan(initial, initial.nodes))
         step.settle()
@@ -250,9 +250,9 @@ class BaseMachine:
         self, snapshot: Snapshot, timer: str, *, instance: Any = None, now: datetime | None = None
     ) -> Result:
         """Apply a pending timer. It is used up even if no transition takes it."""
-        event = self.chart.timers[timer].event
-        step = Macrostep(self, snapshot, event, None, None, instance, SYSTEM, now)
-        step.set_timer(timer, TimerState(snapshot.timers[timer].due, fired=True))
+        known = self.chart.timers[timer]
+        step = Macrostep(self, snapshot, known.event, None, None, instance, SYSTEM, now)
+        step.use_up(known)
         return step.run_internal()
 
     def finish_join(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from . import limits
 from .codecs import ANY_PAYLOAD, ContextCodec
 from .configuration import ALWAYS, Configuration, Plan
-from .definition import At, Guard
+from .definition import At, Every, Guard
 from .errors import ChartError, NeverSettles
 from .names import name_problem, plain
 from .nodes import Invocation, Join, Node, Timer, Transition, owner_of
@@ -22,12 +22,16 @@ from .snapshot import (
     Output,
     Result,
     Snapshot,
+    TickState,
     TimerState,
     is_active,
 )
 from .step import Refuse, Step
+from .ticks import NEVER, Schedule, as_period, as_zone, series_name
 
 T = TypeVar("T")
+
+_UNSCHEDULED = TimerState(None)
 
 
 class MachineCodecs(Protocol):
@@ -46,6 +50,8 @@ class PendingWork(NamedTuple):
 
     timers: dict[str, TimerState]
     invocations: dict[str, InvocationState]
+    ticks: dict[str, TickState]
+    kept: set[str]  # see `Result.kept`
 
 
 class Macrostep(Step):
@@ -219,6 +225,8 @@ class Macrostep(Step):
         for action in plan.actions:
             action(self)
         if self._work or self._before.timers or self._before.invocations:
+            if plan.kept:
+                self._keep_effects(plan.kept)
             self.stop_work(plan.exited)
         self._configuration = plan.target
         if not self._entered:
@@ -289,7 +297,10 @@ class Macrostep(Step):
 
     def _own_work(self) -> PendingWork:
         if self._work is None:
-            self._work = PendingWork(dict(self._before.timers), dict(self._before.invocations))
+            before = self._before
+            self._work = PendingWork(
+                dict(before.timers), dict(before.invocations), dict(before.ticks), set()
+            )
         return self._work
 
     def set_timer(self, name: str, timer_state: TimerState) -> None:
@@ -297,7 +308,63 @@ class Macrostep(Step):
 
     def start_timers(self, timers: Iterable[Timer], since: datetime | None) -> None:
         for timer in timers:
-            self.set_timer(timer.name, TimerState(self._due(timer, since)))
+            if isinstance(timer.delay, Every):
+                self._start_ticks(timer, since or self.now)
+            else:
+                self.set_timer(timer.name, TimerState(self._due(timer, since)))
+
+    def use_up(self, timer: Timer) -> None:
+        """Mark a timer as fired. A tick stands for all that are due, and is the event's payload."""
+        work = self._own_work()
+        work.timers[timer.name] = TimerState(work.timers[timer.name].due, fired=True)
+        if isinstance(timer.delay, Every) and (schedule := self._schedule(timer, timer.delay)):
+            state = work.ticks[timer.name]
+            number = max(state.number, schedule.first_after(self.now) - 1)
+            work.ticks[timer.name] = state._replace(after=self.now, number=number + 1)
+            tick = {"tick": number, "due_at": schedule.tick(number)}
+            self._payload, self._stored_payload = tick, ANY_PAYLOAD.store(tick)
+
+    def _start_ticks(self, timer: Timer, entered: datetime) -> None:
+        work = self._own_work()
+        work.timers[timer.name] = _UNSCHEDULED  # `result` does it, after the actions
+        if timer.field is None or timer.name not in work.ticks:
+            work.ticks[timer.name] = TickState(None if timer.field else entered, self.now)
+
+    def _since(self, timer: Timer) -> Any:
+        if timer.field is None:
+            return (self._work or self._before).ticks[timer.name].entered
+        return None if self.instance is None else getattr(self.instance, timer.field)
+
+    def _schedule(self, timer: Timer, every: Every) -> Schedule | None:
+        if not isinstance(since := self._since(timer), date):
+            return None
+        given = every.tz(self) if callable(every.tz) else every.tz
+        try:
+            zone = as_zone(given)
+        except ValueError as error:
+            raise ChartError(
+                f'Machine "{self._machine.name}": the timer "{timer.label}" of {timer.node} cannot '
+                f"be set. {error}"
+            ) from None
+        return Schedule(since, as_period(every.period), zone)
+
+    def _schedule_tick(self, timer: Timer, every: Every) -> None:
+        """Set the timer to its next tick, unless it already is."""
+        if timer.name not in (self._work or self._before).ticks:
+            self._start_ticks(timer, self.now)
+        since, timer_state = self._since(timer), self.timers[timer.name]
+        state = (self._work or self._before).ticks[timer.name]
+        # An expression has no value yet. The driver asks again once it is saved.
+        series = series_name(since, as_period(every.period)) if isinstance(since, date) else ""
+        if series == state.series and not timer_state.fired and timer_state is not _UNSCHEDULED:
+            return
+        due, number = NEVER, 0
+        if schedule := self._schedule(timer, every):
+            # By number where possible, so that a change of zone cannot bring a tick back.
+            number = state.number if series == state.series else schedule.first_after(state.after)
+            due = schedule.tick(number)
+        self._own_work().ticks[timer.name] = state._replace(series=series, number=number)
+        self.set_timer(timer.name, TimerState(None if due == NEVER else due))
 
     def start_invocations(self, invocations: Iterable[Invocation]) -> None:
         for invocation in invocations:
@@ -309,6 +376,12 @@ class Macrostep(Step):
     def set_join(self, join: Join, progress: str) -> None:
         self._own_work().invocations[join.name] = InvocationState(self.event, None, progress)
 
+    def _keep_effects(self, names: frozenset[str]) -> None:
+        for name, started in self._before.invocations.items():
+            # If this step has already left the call and begun it anew, the first exit decided.
+            if name in names and self.invocations.get(name, started) is started:
+                self._own_work().kept.add(name)
+
     def stop_work(self, paths: frozenset[str]) -> None:
         """End the timers and invocations of these states, even those the chart no longer has."""
         self.forget({n for n in (*self.timers, *self.invocations) if owner_of(n) in paths})
@@ -318,6 +391,8 @@ class Macrostep(Step):
             work = self._own_work()
             work.timers.pop(name, None)
             work.invocations.pop(name, None)
+            if name in work.ticks and work.ticks[name].entered:
+                del work.ticks[name]
 
     def _due(self, timer: Timer, since: datetime | None) -> datetime | None:
         if isinstance(timer.delay, At):
@@ -336,9 +411,13 @@ class Macrostep(Step):
             f"a {type(delay).__name__}. Return a timedelta, a datetime or None."
         )
 
-    def _follow_fields(self) -> None:
-        for timer in self._configuration.timers:
-            if isinstance(timer.delay, At) and (timer_state := self.timers.get(timer.name)):
+    def _move_timers(self) -> None:
+        for timer in self._configuration.moving_timers:
+            if (timer_state := self.timers.get(timer.name)) is None:
+                continue
+            if isinstance(timer.delay, Every):
+                self._schedule_tick(timer, timer.delay)
+            elif isinstance(timer.delay, At) and self.instance is not None:
                 value = getattr(self.instance, timer.delay.field)
                 # An expression has no value yet. The driver asks again once it is saved.
                 if not isinstance(value, date | None):
@@ -353,8 +432,8 @@ class Macrostep(Step):
             self._machine.context_codec.check_attributes(before.context, self._context)
         if configuration.done:
             self.stop_work(configuration.paths)
-        elif configuration.timers and self.instance is not None:
-            self._follow_fields()
+        elif configuration.moving_timers:
+            self._move_timers()
         work = self._work or before
         after = Snapshot(
             configuration,
@@ -363,6 +442,7 @@ class Macrostep(Step):
             work.timers,
             work.invocations,
             self._unknown,
+            work.ticks,
         )
         outputs, messages = self._outputs or (), self._messages or ()
         result = Result(after, (), (), (), outputs, messages, self._entered, handled)
@@ -373,6 +453,7 @@ class Macrostep(Step):
             new_timers = _not_in(work.timers, before.timers)
             result.timers = [(name, timer.pending) for name, timer in new_timers if timer.pending]
             result.invocations = _not_in(work.invocations, before.invocations)
+            result.kept = self._work.kept
         return result
 
 

@@ -11,7 +11,7 @@ from django_statekit.middleware import Call, Middleware
 from django_statekit.retry import Retry
 
 from .codecs import ContextCodec
-from .definition import Action, BaseState, Children, Delay, Guard, History, Invoke
+from .definition import Action, At, BaseState, Children, Delay, Every, Guard, History, Invoke
 
 Kind = Literal["atomic", "compound", "parallel", "final", "history"]
 
@@ -113,6 +113,7 @@ class Transition:
     description: str
     explicit_reenter: bool = False  # written with `reenter=True`, not given it by default
     is_version_4: bool = False  # see `Version4To`
+    compensate: bool | None = None  # None if the chart does not say
 
 
 @dataclass(eq=False, slots=True)
@@ -122,6 +123,13 @@ class Timer:
     event: str
     delay: Delay
     label: str
+
+    @property
+    def field(self) -> str | None:
+        """The row's field that it follows."""
+        if isinstance(self.delay, Every):
+            return self.delay.since
+        return self.delay.field if isinstance(self.delay, At) else None
 
 
 @dataclass(eq=False, slots=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,6 +24,15 @@ class TimerState(NamedTuple):
     @property
     def pending(self) -> datetime | None:
         return None if self.fired else self.due
+
+
+class TickState(NamedTuple):
+    """How far an `Every` has got. With `since`, this outlasts the visit to its state."""
+
+    entered: datetime | None  # where ticks count from; None if they count from a field
+    after: datetime  # the ticks up to this moment are used up
+    series: str | None = None  # see `series_name`; None until it has been worked out
+    number: int = 0  # of the next tick in that series
 
 
 class InvocationState(NamedTuple):
@@ -73,7 +82,7 @@ class Snapshot:
     Two are equal if their states, context and history memory are, whatever their timers' times.
     """
 
-    __slots__ = ("configuration", "context", "history", "invocations", "timers", "unknown")
+    __slots__ = ("configuration", "context", "history", "invocations", "ticks", "timers", "unknown")
 
     def __init__(
         self,
@@ -83,6 +92,7 @@ class Snapshot:
         timers: Mapping[str, TimerState],
         invocations: Mapping[str, InvocationState],
         unknown: Unknown | None,
+        ticks: Mapping[str, TickState],
     ) -> None:
         self.configuration = configuration
         self.context = context
@@ -90,6 +100,7 @@ class Snapshot:
         self.timers = timers
         self.invocations = invocations
         self.unknown = unknown
+        self.ticks = ticks
 
     def replace(self, **changes: Any) -> Snapshot:
         return Snapshot(**{name: getattr(self, name) for name in self.__slots__} | changes)
@@ -132,7 +143,7 @@ class Snapshot:
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         # The chart is shared, not copied.
         parts = (self.context, self.history, self.timers, self.invocations, self.unknown)
-        return Snapshot(self.configuration, *deepcopy(parts, memo))
+        return Snapshot(self.configuration, *deepcopy((*parts, self.ticks), memo))
 
     def __repr__(self) -> str:
         return f"<Snapshot {self.value}>"
@@ -166,3 +177,4 @@ class Result:
     messages: Sequence[Message] = ()
     entered: Sequence[Node] = ()
     handled: bool = True
+    kept: Collection[str] = ()  # the invocations whose effect is not to be compensated

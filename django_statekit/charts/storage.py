@@ -10,14 +10,18 @@ from .codecs import describe, errors_by_field
 from .errors import Stranded
 from .machine import BaseMachine
 from .refusals import subject
-from .snapshot import InvocationState, Snapshot, TimerState, Unknown
+from .snapshot import InvocationState, Snapshot, TickState, TimerState, Unknown
 
-FORMAT = 1
-_KEYS = frozenset({"value", "format", "context", "history", "timers", "invocations", "call_keys"})
+FORMAT = 2
+# Older code refuses a newer format, so a snapshot is written in the oldest one that holds it.
+FIRST_FORMAT = 1
+_KEYS = frozenset(
+    {"value", "format", "context", "history", "timers", "invocations", "call_keys", "ticks"}
+)
 
 
 def dump(snapshot: Snapshot) -> dict[str, Any]:
-    stored: dict[str, Any] = {"value": snapshot.configuration.value, "format": FORMAT}
+    stored: dict[str, Any] = {"value": snapshot.configuration.value, "format": FIRST_FORMAT}
     if snapshot.unknown:
         stored.update(snapshot.unknown.keys)
     if context := dump_context(snapshot):
@@ -36,6 +40,12 @@ def dump(snapshot: Snapshot) -> dict[str, Any]:
         # Kept apart, since 0.1.0 reads exactly three parts.
         if keys := {name: each.key for name, each in snapshot.invocations.items() if each.key}:
             stored["call_keys"] = keys
+    if snapshot.ticks:
+        stored["format"] = FORMAT
+        stored["ticks"] = {
+            name: [entered and entered.isoformat(), after.isoformat(), series, number]
+            for name, (entered, after, series, number) in snapshot.ticks.items()
+        }
     return stored
 
 
@@ -85,16 +95,20 @@ def load(
             f"has a context that no longer fits its type ({describe(errors_by_field(error))}). "
             "Make the type accept it, or migrate the data.",
         ) from None
-    timers, invocations = {}, {}
+    timers, invocations, ticks = {}, {}, {}
     for name, (due, fired) in stored.get("timers", {}).items():
         timers[name] = TimerState(due and datetime.fromisoformat(due), fired)
     for name, (event, payload, given) in stored.get("invocations", {}).items():
         key = stored.get("call_keys", {}).get(name, "")
         invocations[name] = InvocationState(event, payload, given, key)
+    for name, (entered, after, *rest) in stored.get("ticks", {}).items():
+        entered = entered and datetime.fromisoformat(entered)
+        ticks[name] = TickState(entered, datetime.fromisoformat(after), *rest)
     keys = {key: stored[key] for key in stored if key not in _KEYS and key not in own_keys}
     records = machine.context_codec.unknown_records(context, stored.get("context"))
     unknown = Unknown(keys, records) if keys or records else None
-    return Snapshot(configuration, context, stored.get("history", {}), timers, invocations, unknown)
+    history = stored.get("history", {})
+    return Snapshot(configuration, context, history, timers, invocations, unknown, ticks)
 
 
 def _stranded(machine: BaseMachine, instance: Any, problem: str) -> Stranded:

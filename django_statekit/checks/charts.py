@@ -7,6 +7,7 @@ from django.apps import apps
 from django.core.checks import CheckMessage
 from django.db.models import DateField, GeneratedField
 
+from django_statekit.charts.definition import At
 from django_statekit.charts.errors import ChartError, suggestion
 from django_statekit.charts.nodes import Node
 from django_statekit.conf import options
@@ -24,6 +25,7 @@ _LINT = {
     "timer_swallowed": "W104",
     "result_swallowed": "W104",
     "misspelt_event": "W106",
+    "done_but_compensated": "W107",
 }
 _IMPORTED = "W105"
 
@@ -46,10 +48,13 @@ def _deadlines(bound: BoundMachine) -> Iterator[CheckMessage]:
         for field in bound.model._meta.concrete_fields
         if isinstance(field.output_field if isinstance(field, GeneratedField) else field, DateField)
     ]
+    timers = bound.machine.chart.timers.values()
     for name in sorted(bound.deadline_fields.difference(dates)):
+        is_at = any(isinstance(t.delay, At) and t.field == name for t in timers)
+        written = f'At("{name}")' if is_at else f'Every(since="{name}")'
         yield message(
             "E005",
-            f'At("{name}") does not name a date or datetime field of {bound.model.__name__}.',
+            f"{written} does not name a date or datetime field of {bound.model.__name__}.",
             f"Add the field, or follow another.{suggestion(name, dates)}",
             bound.field,
         )

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from django_statekit.charts import adopt_and_force, limits
-from django_statekit.charts.definition import SYSTEM, At
+from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import ChartError, EventRefused, NeverSettles
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import Result, Snapshot
@@ -204,7 +204,11 @@ class Executor:
         with self._lock:
             if not self._stopped:
                 for name in [*self._timers.failed(self.snapshot), *self._jobs.discard_failed()]:
-                    self.snapshot = without_job(self.snapshot, name)
+                    step = without_job(
+                        self.machine, self.snapshot, name, self.instance, self._now()
+                    )
+                    self.snapshot = step.snapshot
+                self._find_next_timer()
                 self._driver.wake()
 
     def _take(self, event: str, payload: Any, actor: Any, thread: ThreadState) -> None:
@@ -249,7 +253,7 @@ class Executor:
         jobs = self._jobs.prepare(result)
         if ended:
             self._jobs.store(*ended)
-        self._jobs.update(result.stopped, jobs)
+        self._jobs.update(result, jobs)
         if self._jobs:
             self._driver.wake()
 
@@ -344,7 +348,7 @@ class Executor:
     def _fire(self, name: str, now: datetime) -> Sequence[tuple[str, datetime]]:
         """Returns the timers that this starts."""
         timer, thread = self.machine.chart.timers[name], this_thread.state
-        if isinstance(timer.delay, At):
+        if timer.field:
             followed = adopt_and_force.catch_up(self.machine, self.snapshot, {}, self.instance, now)
             if followed.stopped:  # a field has changed
                 self._commit(None, followed, thread)

@@ -101,11 +101,11 @@ class MemoryJobs:
             jobs.append(self._new_job(listener.name, state))
         return jobs
 
-    def update(self, stopped: Sequence[str], started: Sequence[MemoryJob]) -> None:
+    def update(self, result: Result, started: Sequence[MemoryJob]) -> None:
         """Follow a step."""
-        for name in stopped:
+        for name in result.stopped:
             if job := self._invocations.pop(name, None):
-                self.store(job, rules.abandon(job.state, self._now()))
+                self.store(job, rules.abandon(job.state, self._now(), keep=name in result.kept))
         for job in started:
             state, job.number = job.state, next(self._counter)
             if state.kind == Kind.INVOCATION:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterator
 from datetime import timedelta
 
-from django_statekit.charts.definition import At
 from django_statekit.charts.nodes import (
     Chart,
     Finding,
+    Invocation,
     Node,
     Timer,
     Transition,
@@ -25,6 +25,7 @@ def lint(chart: Chart, declared_events: Collection[str]) -> list[Finding]:
         *_restarted_timers(chart),
         *_swallowed(chart),
         *_misspelt_events(chart, declared_events),
+        *_done_but_compensated(chart),
     ]
     return [Finding(f.code, f'Machine "{chart.name}": {f.message}', f.state) for f in found]
 
@@ -106,7 +107,7 @@ def _dead_ends(chart: Chart, reached: set[Node]) -> Iterator[Finding]:
 def _restarted_timers(chart: Chart) -> Iterator[Finding]:
     for node in chart.nodes.values():
         # A deadline on a field is the same on every visit.
-        timers = {timer.event: timer for timer in node.timers if not isinstance(timer.delay, At)}
+        timers = {timer.event: timer for timer in node.timers if not timer.field}
         if not timers:
             continue
         longest = max(timers.values(), key=_length)
@@ -178,3 +179,34 @@ def _spellings(name: str) -> list[str]:
     text = re.sub(r"[\s_.-]", "", name.casefold())
     shorter = (text[:at] + text[at + 1 :] for at, letter in enumerate(text) if not letter.isdigit())
     return [text, *shorter] if len(text) > 2 else [text]
+
+
+def _done_but_compensated(chart: Chart) -> Iterator[Finding]:
+    timers = {timer.event: f'the timer "{timer.label}"' for timer in chart.timers.values()}
+    for call in chart.invocations.values():
+        if call.definition.compensate is None:
+            continue
+        node = call.node
+        on_success = [set(transition.targets) for transition in node.on.get(call.done_event, ())]
+        for transition in _leaving(chart, call):
+            if transition.compensate is None and set(transition.targets) in on_success:
+                cause = timers.get(transition.event, f'"{transition.event}"')
+                yield Finding(
+                    "done_but_compensated",
+                    f'in {transition.source}, {cause} goes where the success of "{call.label}" '
+                    "does, but undoes that call. Pass compensate=False to its To() to keep the "
+                    "call's effect, or compensate=True if it is to be undone.",
+                    transition.source.path,
+                )
+
+
+def _leaving(chart: Chart, call: Invocation) -> Iterator[Transition]:
+    """The transitions that can end a call's state before the call does."""
+    node = call.node
+    for source in (*node.ancestors(), node, *filter(node.contains, chart.nodes.values())):
+        for transition in _takeable(source):
+            if transition.event in ("", call.done_event, call.error_event):
+                continue
+            stays = (source is node and not transition.reenter) or node.contains(source)
+            if any(not (stays and node.contains(target)) for target in transition.targets):
+                yield transition

@@ -13,7 +13,7 @@ from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.snapshot import Result
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import JobState, Phase
-from django_statekit.lifecycle.steps import without_job
+from django_statekit.lifecycle.steps import DISCARDED, without_job
 from django_statekit.rows import job_changes
 from django_statekit.rows.access import identify
 from django_statekit.rows.bound_machine import machine_by_label
@@ -25,7 +25,6 @@ from django_statekit.tables import Job
 from . import ordering
 
 RETRIED = f"{INTERNAL}retry"
-DISCARDED = f"{INTERNAL}discard"
 
 
 class JobRefused(Exception):
@@ -88,4 +87,4 @@ def _step_result(row: LockedRow, job: Job, cause: Cause) -> Result:
     current = row.record(row.bound)
     if cause.event != DISCARDED or current.jobs.get(job.name) != job.id.hex:
         return Result(current.snapshot)
-    return Result(without_job(current.snapshot, job.name), [job.name])
+    return without_job(row.bound.machine, current.snapshot, job.name, row.instance, row.now)

@@ -107,10 +107,10 @@ def _end_late_attempt(
         return job
     # A compensation that has begun may have come before there was anything to undo.
     job = _with_result(job, undoing=None)
-    if job.phase is Phase.ABANDONED:
+    if job.phase is Phase.ABANDONED and job.data["compensates"]:
         # A finished job has lost its secrets, but the attempt still holds them.
         return _compensate_or_close(job._replace(data=claimed.data), now)
-    return job
+    return without_secrets(job) if job.phase is Phase.ABANDONED else job
 
 
 def give_up(job: JobState, now: datetime, error: Exception) -> JobState:
@@ -151,10 +151,17 @@ def compensation_recorded(job: JobState, now: datetime) -> JobState:
     return _close(job)
 
 
-def abandon(job: JobState, now: datetime) -> JobState:
+def keep_effect(job: JobState) -> JobState:
+    """The chart wants what this invocation did, so no end of an attempt is compensated."""
+    return job._replace(data=job.data | {"compensates": False})
+
+
+def abandon(job: JobState, now: datetime, *, keep: bool = False) -> JobState:
     """An invocation's state has been left. If it is running, the rest waits for that to end."""
     if job.kind != Kind.INVOCATION or job.phase in FINISHED:
         return job
+    if keep:
+        job = keep_effect(job)
     job = job._replace(abandoned=True)
     return job if job.phase is Phase.RUNNING else _compensate_or_close(job, now)
 

@@ -3,13 +3,16 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django_statekit.charts.definition import Invoke
+from django_statekit.charts.definition import SYSTEM, Invoke
 from django_statekit.charts.machine import BaseMachine
-from django_statekit.charts.nodes import internal_event
+from django_statekit.charts.macrostep import Macrostep
+from django_statekit.charts.nodes import INTERNAL, internal_event
 from django_statekit.charts.snapshot import JOIN_DONE, Result, Snapshot, TimerState
 
 from . import rules
 from .phases import Effect, JobState
+
+DISCARDED = f"{INTERNAL}discard"
 
 
 class UndoneByChart(Invoke):
@@ -32,22 +35,28 @@ def offer_outcome(
     stored = job.result["error" if failed else "value"]
     result = machine.finish(snapshot, name, stored, failed=failed, instance=instance, now=now)
     chart_undoes = isinstance(invocation.definition, UndoneByChart)
+    if name in result.kept:
+        job = rules.keep_effect(job)
     job = rules.outcome_offered(job, now, taken=result.handled, chart_undoes=chart_undoes)
     if failed:
         return OutcomeStep(job, result if result.handled else None, invocation.error_event, stored)
     return OutcomeStep(job, result, invocation.done_event, stored)
 
 
-def without_job(snapshot: Snapshot, name: str) -> Snapshot:
-    """The snapshot once the job of a timer or invocation has been discarded."""
-    timers, invocations = dict(snapshot.timers), dict(snapshot.invocations)
-    if name in timers:
-        timers[name] = TimerState(timers[name].due, fired=True)
-    if name in snapshot.configuration.chart.joins:
-        invocations[name] = invocations[name]._replace(input=JOIN_DONE)
+def without_job(
+    machine: BaseMachine, snapshot: Snapshot, name: str, instance: Any, now: datetime
+) -> Result:
+    """The step that discards the job of a timer or invocation. An `Every` goes on to its next."""
+    step = Macrostep(machine, snapshot, DISCARDED, None, None, instance, SYSTEM, now)
+    if timer := machine.chart.timers.get(name):
+        step.use_up(timer)
+    elif name in snapshot.timers:
+        step.set_timer(name, TimerState(snapshot.timers[name].due, fired=True))
+    elif join := machine.chart.joins.get(name):
+        step.set_join(join, JOIN_DONE)
     else:
-        invocations.pop(name, None)
-    return snapshot.replace(timers=timers, invocations=invocations)
+        step.forget({name})
+    return step.result()
 
 
 def compensation_event(name: str) -> str:

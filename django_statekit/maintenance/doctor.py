@@ -14,9 +14,10 @@ from django.apps import apps
 from django.db.models import Count, Min, Q
 
 from django_statekit.charts import storage
-from django_statekit.charts.definition import At
+from django_statekit.charts.definition import At, Every
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.snapshot import Snapshot, missing_joins
+from django_statekit.charts.ticks import as_period, series_name
 from django_statekit.conf import options
 from django_statekit.db import clock
 from django_statekit.db.querysets import all_rows, pages
@@ -217,6 +218,12 @@ def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
         # Raw SQL can change an `At` field without moving its timer.
         if isinstance(at := timer.delay, At) and at.due(fields[at.field]) != timer_state.due:
             return False
+        if isinstance(every := timer.delay, Every):
+            if (ticks := snapshot.ticks.get(timer.name)) is None:
+                return False
+            since = fields[every.since] if every.since else ticks.entered
+            if series_name(since, as_period(every.period)) != ticks.series:
+                return False
     return True
 
 

@@ -65,9 +65,9 @@ class MachineRenamer:
             return []
         return select_sql.select(self.db, self.model, self.pk, keys, "wait")[0]
 
-    def _scan(self, part: str) -> Iterable[list[Any]]:
-        """Each row's key, state and one part of its data."""
-        columns = self.field.attname, KeyTransform(part, self.data.name)
+    def _scan(self, *parts: str) -> Iterable[list[Any]]:
+        """Each row's key, state and some parts of its data."""
+        columns = self.field.attname, *(KeyTransform(part, self.data.name) for part in parts)
         return pages(all_rows(self.model, self.db), [self.pk.attname], *columns)
 
     def rename_state(self, rename: Rename) -> None:
@@ -81,12 +81,14 @@ class MachineRenamer:
             if self.has_jobs:
                 self._move_jobs(writes, {str(self.pk.to_python(key)) for key in keys}, rename)
 
-        def is_affected(value: str | None, history: Any) -> bool:
+        def is_affected(value: str | None, history: Any, ticks: Any) -> bool:
             if value and rename.value(value) != value:
+                return True
+            if any(rename.job_name(name) != name for name in ticks or ()):
                 return True
             return bool(history) and rename.history(history) != history
 
-        for page in self._scan("history"):
+        for page in self._scan("history", "ticks"):
             _in_chunks(self.db, [key for key, *stored in page if is_affected(*stored)], move)
         if self.has_jobs:
             # An abandoned call or a compensation can outlast its state, and even its row.

@@ -7,7 +7,6 @@ from typing import Any
 from django.apps import apps
 from django.db.models import Field, Model
 
-from django_statekit.charts.definition import At
 from django_statekit.db.querysets import sources_of
 from django_statekit.machine import Machine
 
@@ -24,8 +23,8 @@ class BoundMachine:
         self.model: type[Model] = field.model
         self.name: str = field.name
         self.label = f"{self.model._meta.label_lower}.{self.name}"
-        delays = (timer.delay for timer in machine.chart.timers.values())
-        self.deadline_fields = frozenset(delay.field for delay in delays if isinstance(delay, At))
+        timers = machine.chart.timers.values()
+        self.deadline_fields = frozenset(timer.field for timer in timers if timer.field)
         # Of `Relation`: this chart's `Children` by name, and those that wait for this machine.
         self.relations: dict[str, Any] = {}
         self.parents: tuple[Any, ...] = ()
@@ -45,7 +44,7 @@ class BoundMachine:
 
     @property
     def deadline_sources(self) -> "set[Field[Any, Any]]":
-        """The fields whose values move an `At` deadline, through a generated field or not."""
+        """The fields whose values move an `At` or an `Every`, through a generated field or not."""
         return _sources(self.model, self.deadline_fields)
 
     def key_of(self, instance: Model) -> Any:

@@ -90,7 +90,8 @@ def update_jobs(
         elif name not in before.snapshot.invocations:
             row.writes.drop_job(UUID(job_id))
         elif job := row.job(UUID(job_id)):
-            job_changes.store(row.writes, job, rules.abandon(job.state, row.now))
+            state = rules.abandon(job.state, row.now, keep=name in result.kept)
+            job_changes.store(row.writes, job, state)
     for name, due in result.timers:
         job = new_job(row, bound, after, Job.Kind.TIMER, name, due)
         jobs[name] = job.id.hex

@@ -37,7 +37,8 @@ def entered_key(path: str) -> str:
 
 def fresh_data(model: str = "") -> dict[str, Any]:
     """What an INSERT writes. Whichever locked step comes first starts the row."""
-    return {"format": storage.FORMAT, "run": os.urandom(8).hex(), "version": 0, "model": model}
+    run = os.urandom(8).hex()
+    return {"format": storage.FIRST_FORMAT, "run": run, "version": 0, "model": model}
 
 
 def subclass_label(bound: BoundMachine, instance: Model) -> str:

@@ -136,7 +136,11 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
     if moved:
         event = CREATED if record.inserted and not record.version else adopt_and_force.ADOPTED
         write_step(row, bound, result, Cause(event, NOBODY))
-    elif result.snapshot.timers != snapshot.timers or result.invocations:
+    elif (
+        result.snapshot.timers != snapshot.timers
+        or result.snapshot.ticks != snapshot.ticks
+        or result.invocations
+    ):
         _write(
             row,
             bound,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from django_statekit.charts.compiler import timer_label
+from django_statekit.charts.definition import Every
 from django_statekit.charts.names import function_name
 from django_statekit.charts.nodes import Chart, Node, Transition
 from django_statekit.charts.snapshot import Snapshot
@@ -42,7 +43,9 @@ class Captions:
     def __init__(self, chart: Chart) -> None:
         self._triggers = {"": "always"}
         for timer in chart.timers.values():
-            self._triggers[timer.event] = f"after {timer_label(timer.delay) or 'a delay'}"
+            label = timer_label(timer.delay) or "a delay"
+            repeats = isinstance(timer.delay, Every)
+            self._triggers[timer.event] = label if repeats else f"after {label}"
         self._timed = set(self._triggers) - {""}
         for call in chart.invocations.values():
             self._triggers[call.done_event] = f"{call.label} done"
@@ -82,6 +85,8 @@ class Captions:
             caption = "done" if finished is transition.source else f"{finished.key} done"
         if transition.guard is not None:
             caption += f" [{function_name(transition.guard) or 'guard'}]"
+        if transition.compensate is False:
+            caption += " (no compensation)"
         return f"{caption} / {_names(transition.actions)}" if transition.actions else caption
 
 

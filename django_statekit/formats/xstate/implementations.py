@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from django_statekit.charts.compiler import is_async, listed
-from django_statekit.charts.definition import At, Children, Invoke
+from django_statekit.charts.definition import At, Children, Every, Invoke
 from django_statekit.charts.errors import ChartError
 from django_statekit.charts.step import Step
+from django_statekit.charts.ticks import as_period
 from django_statekit.retry import Retry, as_timedelta
 
 from .events import RESERVED
@@ -170,11 +171,16 @@ class Implementations:
     def state_in(self, states: list[StateConfig]) -> NamedFunction:
         return self.combine("and", [_is_in(state.path) for state in states])
 
-    def delay(self, name: str) -> NamedFunction | At:
+    def delay(self, name: str) -> NamedFunction | At | Every:
         delay = self._find("delays", name)
         if delay is None:
             return self._placeholder("delays", name, name)
-        if isinstance(delay, At):
+        if isinstance(delay, Every):
+            try:
+                as_period(delay.period)
+            except (TypeError, ValueError) as error:
+                self.tree.fail(f'the delay "{name}" cannot be used: {error}')
+        if isinstance(delay, At | Every):
             return delay
         if callable(delay):
             return NamedFunction(name, delay, name, {name: delay})

@@ -330,6 +330,7 @@ class Reader:
             self.implementations.actions(state, config.get("actions")),
             reenter,
             str(config.get("description") or ""),
+            compensate=self.tree.flag(config.get("x-compensate"), f"`x-compensate` of {where}"),
         )
 
     def _reenters(self, config: Mapping[str, Any], where: str) -> bool:

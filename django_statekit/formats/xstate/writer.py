@@ -126,6 +126,7 @@ class Writer:
                 description=str(each.description),
                 meta=each.is_version_4 and dict(VERSION_4_META),
             )
+            | ({} if each.compensate is None else {"x-compensate": each.compensate})
             for each in transitions
         ]
 
