@@ -272,8 +272,8 @@ def _differs(field: AnyField, old: Any, new: Any) -> bool:
     if _is_same(old, new):
         return False
     with suppress(Exception):
-        kind: Any = type(old)
-        if kind is type(new) and kind.__eq__ is not object.__eq__ and old != new:
+        equals: object = type(old).__eq__
+        if type(old) is type(new) and equals is not object.__eq__ and old != new:
             return True  # The column may hold only a part of it, such as Money's amount.
         # One may be another form of the other, as when reading turns a Decimal into Money.
         return not _is_same(field.get_prep_value(old), field.get_prep_value(new))

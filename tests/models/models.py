@@ -186,7 +186,7 @@ class Derived(Base):
 
 class Pointer(Base):
     kind = models.ForeignKey("contenttypes.ContentType", models.DO_NOTHING, db_constraint=False)
-    key = models.IntegerField()
+    key = models.BigIntegerField()
     target = GenericForeignKey("kind", "key")
 
 
