@@ -1,22 +1,31 @@
 """Moves that no event causes: fitting a snapshot to today's chart, and forcing a state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from .configuration import entry_plan
 from .definition import SYSTEM
 from .machine import BaseMachine
 from .macrostep import Macrostep
-from .nodes import INTERNAL, owner_of
+from .nodes import INTERNAL, Node, owner_of
 from .snapshot import JOIN_WAITING, Result, Snapshot, known_path, missing_joins
+from .timer_roles import as_fired, match_fired
 
 ADOPTED = f"{INTERNAL}adopt"
 FORCED = f"{INTERNAL}force"
 
-# During a deploy, a timer that this process does not know may be new rather than removed.
-UNKNOWN_TIMER_GRACE = timedelta(hours=1)
+
+def has_its_timers(snapshot: Snapshot) -> bool:
+    """Whether the snapshot has the timers of its states and no others, as the chart has them."""
+    configuration = snapshot.configuration
+    if snapshot.timers.keys() != configuration.timer_names:
+        return False
+    for name, timer_state in snapshot.timers.items():
+        if timer_state.fired and timer_state.role != configuration.chart.timers[name].role:
+            return False
+    return True
 
 
 def catch_up(
@@ -25,28 +34,41 @@ def catch_up(
     entered: Mapping[str, datetime],
     instance: Any,
     now: datetime,
+    *,
+    drop: Collection[str] = (),
+    start: Collection[str] = (),
 ) -> Result:
     """Give the active states the timers and joins that the chart has for them, running no action.
 
-    A new timer counts from its state's time in `entered`, or from now. Invocations are never
-    started here: nobody knows whether a row that was put in a state has had its work done.
+    A new timer counts from its state's time in `entered`, or from now. A timer that the chart
+    lacks may be newer code's, so it stays unless it is in `drop`. Only the invocations in `start`
+    are started: nobody else knows whether a row that was put in a state has had its work done.
     """
     configuration = snapshot.configuration
     step = Macrostep(machine, snapshot, ADOPTED, None, None, instance, SYSTEM, now)
     work = (*snapshot.timers, *snapshot.invocations)
     obsolete = {name for name in work if owner_of(name) not in configuration.paths}
-    for name, timer_state in snapshot.timers.items():
-        due = timer_state.pending
-        # An unknown timer that has fired stays, or the code that knows it would start it again.
-        if name not in machine.chart.timers and due and now >= due + UNKNOWN_TIMER_GRACE:
-            obsolete.add(name)
-    step.forget(obsolete)
-    for timer in () if configuration.done else configuration.timers:
-        if timer.name not in snapshot.timers:
-            step.start_timers([timer], entered.get(timer.node.path))
+    step.forget(obsolete.union(drop))
+    for node in () if configuration.done else configuration.nodes:
+        if node.timers:
+            _fit_timers(step, node, entered.get(node.path))
+        step.start_invocations(i for i in node.invocations if i.name in start)
     for join in missing_joins(snapshot):
         step.set_join(join, JOIN_WAITING)
     return step.result()
+
+
+def _fit_timers(step: Macrostep, node: Node, entered: datetime | None) -> None:
+    stored = dict(step.timers)
+    fired = {
+        name: (timer.name, as_fired(timer, name, stored[name], step.instance))
+        for name, timer in match_fired(node, stored, entered).items()
+    }
+    step.forget({name for name, (new_name, _) in fired.items() if new_name != name})
+    for name, timer_state in fired.values():
+        if step.timers.get(name) != timer_state:
+            step.set_timer(name, timer_state)
+    step.start_timers([timer for timer in node.timers if timer.name not in step.timers], entered)
 
 
 def force(

@@ -43,6 +43,7 @@ from .nodes import (
     work_name,
 )
 from .ticks import as_period, as_zone, period_name
+from .timer_roles import assign_roles
 
 
 def compile_chart(
@@ -190,6 +191,7 @@ class _Compiler:
         self.link_initial(node, definition)
         after = self.mapping(node, "after")
         node.timers = tuple(self.add_timer(node, delay, after[delay]) for delay in after)
+        assign_roles(node)
         for invoke in listed(definition.invoke):
             if isinstance(invoke, Children):
                 node.joins += (self.add_join(node, invoke),)

@@ -316,7 +316,7 @@ class Macrostep(Step):
     def use_up(self, timer: Timer) -> None:
         """Mark a timer as fired. A tick stands for all that are due, and is the event's payload."""
         work = self._own_work()
-        work.timers[timer.name] = TimerState(work.timers[timer.name].due, fired=True)
+        work.timers[timer.name] = TimerState(work.timers[timer.name].due, True, timer.role)
         if isinstance(timer.delay, Every) and (schedule := self._schedule(timer, timer.delay)):
             state = work.ticks[timer.name]
             number = max(state.number, schedule.first_after(self.now) - 1)
@@ -424,7 +424,7 @@ class Macrostep(Step):
                     continue
                 if (due := timer.delay.due(value)) != timer_state.due:
                     fired = timer_state.fired and _is_elapsed_due(timer.delay, value, timer_state)
-                    self.set_timer(timer.name, TimerState(due, fired))
+                    self.set_timer(timer.name, TimerState(due, fired, timer.role if fired else ""))
 
     def result(self, handled: bool = True) -> Result:
         before, configuration = self._before, self._configuration

@@ -123,6 +123,7 @@ class Timer:
     event: str
     delay: Delay
     label: str
+    role: str = ""  # see `timer_roles`
 
     @property
     def field(self) -> str | None:

@@ -20,6 +20,7 @@ class TimerState(NamedTuple):
 
     due: datetime | None
     fired: bool = False
+    role: str = ""  # once it has fired; see `timer_roles`
 
     @property
     def pending(self) -> datetime | None:

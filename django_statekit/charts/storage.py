@@ -16,7 +16,17 @@ FORMAT = 2
 # Older code refuses a newer format, so a snapshot is written in the oldest one that holds it.
 FIRST_FORMAT = 1
 _KEYS = frozenset(
-    {"value", "format", "context", "history", "timers", "invocations", "call_keys", "ticks"}
+    {
+        "value",
+        "format",
+        "context",
+        "history",
+        "timers",
+        "roles",
+        "invocations",
+        "call_keys",
+        "ticks",
+    }
 )
 
 
@@ -33,6 +43,8 @@ def dump(snapshot: Snapshot) -> dict[str, Any]:
             name: [timer_state.due and timer_state.due.isoformat(), timer_state.fired]
             for name, timer_state in snapshot.timers.items()
         }
+        if roles := {name: timer.role for name, timer in snapshot.timers.items() if timer.role}:
+            stored["roles"] = roles
     if snapshot.invocations:
         stored["invocations"] = {
             name: list(started[:3]) for name, started in snapshot.invocations.items()
@@ -97,7 +109,8 @@ def load(
         ) from None
     timers, invocations, ticks = {}, {}, {}
     for name, (due, fired) in stored.get("timers", {}).items():
-        timers[name] = TimerState(due and datetime.fromisoformat(due), fired)
+        role = stored.get("roles", {}).get(name, "") if fired else ""
+        timers[name] = TimerState(due and datetime.fromisoformat(due), fired, role)
     for name, (event, payload, given) in stored.get("invocations", {}).items():
         key = stored.get("call_keys", {}).get(name, "")
         invocations[name] = InvocationState(event, payload, given, key)

@@ -55,7 +55,7 @@ class Rename:
 
     def data(self, data: dict[str, Any]) -> dict[str, Any]:
         renamed = data.copy()
-        for part in data.keys() & {"timers", "invocations", "jobs", "ticks"}:
+        for part in data.keys() & {"timers", "roles", "invocations", "jobs", "ticks"}:
             renamed[part] = _rekeyed(data[part], self.job_name)
         if "history" in data:
             renamed["history"] = self.history(data["history"])

@@ -125,7 +125,7 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
     column = getattr(row.instance, bound.field.attname)
     moved = not record.version or not column == record.value == configuration.value
     if (
-        snapshot.timers.keys() == configuration.timer_names
+        adopt_and_force.has_its_timers(snapshot)
         and not moved
         and not bound.deadline_fields
         and not (machine.chart.joins and missing_joins(snapshot))

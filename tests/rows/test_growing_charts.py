@@ -72,12 +72,17 @@ def test_a_new_timer_counts_from_when_the_state_was_entered(mount, clock):
     assert fresh(row).state == "c"
 
 
-def test_a_removed_timer_never_fires(mount, clock):
+def test_an_unknown_timer_waits_for_code_that_knows_it(mount, clock):
     row = mount(chart(State(after={HOUR: "b"}), b=State())).objects.create()
     mount(chart(State(), b=State()))
     clock.advance(3 * HOUR)
     run_due("default")
-    assert (fresh(row).state, Job.objects.count()) == ("a", 0)
+    row.send("ping")
+    assert (row.state, Job.objects.get().status) == ("a", "parked")
+    mount(chart(State(after={HOUR: "b"}), b=State()))
+    clock.advance(HOUR)
+    run_due("default")
+    assert fresh(row).state == "b"
 
 
 @dataclass
