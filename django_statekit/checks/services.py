@@ -1,6 +1,6 @@
 """How Celery and the databases are configured."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from celery import current_app
@@ -123,9 +123,32 @@ def _transactions(db: str) -> Iterator[CheckMessage]:
         level = given.get("isolation_level") or 0
         differs = connection.vendor == "postgresql" and level > _READ_COMMITTED
     if differs:
-        yield message(
-            "W007",
-            f'The database "{db}" is not set to READ COMMITTED, so sends that race can fail with '
-            "deadlocks or serialization errors instead of taking turns.",
-            f'Remove "isolation_level" from DATABASES["{db}"]["OPTIONS"].',
-        )
+        yield _wrong_isolation(db, f'Remove "isolation_level" from DATABASES["{db}"]["OPTIONS"].')
+
+
+def check_server_isolation(
+    databases: Sequence[str] | None = None, **kwargs: Any
+) -> list[CheckMessage]:
+    """Unless OPTIONS name a level, Django leaves it to the PostgreSQL server."""
+    found = []
+    for db in set(databases or ()).intersection(candidate_databases()):
+        connection = connections[db]
+        given = connection.settings_dict["OPTIONS"]
+        if connection.vendor != "postgresql" or given.get("isolation_level"):
+            continue
+        with connection.cursor() as cursor:
+            cursor.execute("SHOW default_transaction_isolation")
+            [level] = cursor.fetchone()
+        if level in ("repeatable read", "serializable"):
+            hint = 'Set default_transaction_isolation to "read committed" for its role or server.'
+            found.append(_wrong_isolation(db, hint))
+    return found
+
+
+def _wrong_isolation(db: str, hint: str) -> CheckMessage:
+    return message(
+        "W007",
+        f'The database "{db}" is not set to READ COMMITTED, so sends that race can fail with '
+        "deadlocks or serialization errors instead of taking turns.",
+        hint,
+    )

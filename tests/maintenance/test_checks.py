@@ -192,6 +192,15 @@ def test_transactions(monkeypatch, settings, vendor, options, expected):
     assert ids(services.check_databases(OWN)) == expected
 
 
+@pytest.mark.parametrize("level", ["read committed", "repeatable read", "serializable"])
+def test_the_isolation_level_of_the_server(db, level):
+    is_postgresql = connection.vendor == "postgresql"
+    if is_postgresql:
+        connection.cursor().execute(f"SET LOCAL default_transaction_isolation = '{level}'")
+    found = checks.run_checks(OWN, tags=[checks.Tags.database], databases=["default"])
+    assert ("W007" in ids(found)) == (is_postgresql and level != "read committed")
+
+
 def test_a_router_that_splits_the_tables(settings):
     def route(homes):
         router = SimpleNamespace(allow_migrate=lambda db, app, **hints: db in homes[app])
