@@ -182,6 +182,12 @@ def wait_for_children(job: JobState, next_look: datetime) -> JobState:
     return move(job, "wait", due_at=next_look, step_failures=0, last_error="")
 
 
+def lost(job: JobState) -> JobState:
+    """The job stands in for one that was not restored with its row."""
+    error = "The row was restored without this job. Retry it to call again with the same key."
+    return move(job, "fail", effect=Effect.UNKNOWN, last_error=error)
+
+
 def step_raised(job: JobState, now: datetime, error: Exception) -> JobState:
     failures = job.step_failures + 1
     job = job._replace(step_failures=failures, last_error=error_text(job, error))

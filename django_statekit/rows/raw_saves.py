@@ -8,6 +8,7 @@ import traceback
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.core.management.base import BaseCommand
@@ -20,15 +21,18 @@ from django_statekit.charts.errors import Stranded
 from django_statekit.charts.snapshot import Result
 from django_statekit.db import select_sql
 from django_statekit.db.save_hooks import Names, Save
-from django_statekit.tables import Entry
+from django_statekit.lifecycle import rules
+from django_statekit.lifecycle.functions import invocation_data
+from django_statekit.tables import Entry, Job
 
 from .access import NOBODY
 from .baseline import set_baseline
 from .bound_machine import BoundMachine, machines_of
 from .locked_row import LockedRow, run_or_queue
+from .new_jobs import new_job
 from .state_data import own_data
-from .timers_and_results import restore_timer_jobs, restore_timers
-from .write_step import Cause, write_step
+from .timers_and_results import restore_timer_jobs
+from .write_step import Cause, fit_to_chart, write_step
 
 
 def is_running(command: type[BaseCommand]) -> bool:
@@ -56,9 +60,9 @@ def save_table(instance: Model, save: Save, table: type[Model], db: str, names: 
             elif "run" not in (data := own_data(bound, instance)):
                 # A delay may need rows that come later in the fixture.
                 transaction.on_commit(partial(_try, db, bound, instance, work), db)
-            elif data.get("timers"):
+            elif data.get("jobs"):
                 # If the fixture has these jobs too, they take the place of those made here.
-                _try(db, bound, instance, partial(restore_timer_jobs, bound=bound))
+                _try(db, bound, instance, partial(_restore_jobs, bound=bound))
     return updated
 
 
@@ -95,7 +99,24 @@ def _join_history(
 def _carry_on(row: LockedRow, bound: BoundMachine, is_rewound: bool) -> None:
     if is_rewound:
         write_step(row, bound, Result(row.record(bound).snapshot), Cause(ADOPTED, NOBODY))
-    restore_timers(row, bound)
+    _restore_jobs(row, bound)
+    fit_to_chart(row, bound)
+
+
+def _restore_jobs(row: LockedRow, bound: BoundMachine) -> None:
+    """Nobody knows whether a call without its job was made, so it waits for an operator."""
+    restore_timer_jobs(row, bound)
+    record, chart = row.record(bound), bound.machine.chart
+    for name in record.jobs.keys() & {*chart.invocations, *chart.joins}:
+        if row.job(job_id := UUID(record.jobs[name])):
+            continue
+        kind = Job.Kind.JOIN if name in chart.joins else Job.Kind.INVOCATION
+        job = row.jobs[job_id] = new_job(row, bound, record, kind, name, row.now, id=job_id)
+        if kind == Job.Kind.INVOCATION:
+            snapshot = record.snapshot
+            job.data = invocation_data(bound.machine, name, snapshot.invocations[name], snapshot)
+            vars(job).update(rules.lost(job.state)._asdict())
+        row.writes.add_job(job)
 
 
 def _try(db: str, bound: BoundMachine, instance: Model, work: Any) -> None:

@@ -370,3 +370,13 @@ def test_only_a_child_model_pays_for_deletes():
     assert pre_delete.has_listeners(Parcel)
     assert not pre_delete.has_listeners(Order)
     assert not pre_delete.has_listeners(Truck)
+
+
+def test_a_join_that_a_fixture_lacks_is_made_again(shipping, clock, tmp_path):
+    truck, parcel = shipping(1)
+    (path := tmp_path / "rows.json").write_text(serializers.serialize("json", [fresh(truck)]))
+    Job.objects.all().delete()
+    call_command("loaddata", path, verbosity=0)
+    parcel.send("deliver")
+    clock.advance(0)
+    assert fresh(truck).state == "done"

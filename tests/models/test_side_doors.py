@@ -8,7 +8,9 @@ from django.core.management import call_command
 from django.db import connection, transaction
 from django.forms import modelform_factory
 
-from django_statekit.models import Job
+from django_statekit import SYSTEM, Invoke, Machine, State
+from django_statekit.models import Job, retry_job
+from tests.app.models import Thing
 from tests.helpers import events, fresh
 
 from .models import HOUR, Booking, ChildTicket, OneDraft, Ticket
@@ -112,6 +114,25 @@ def test_a_fixture_without_jobs_gets_its_timers_back(clock, tmp_path):
     load(tmp_path, dump)
     clock.advance(HOUR)
     assert fresh(row).state == "closed"
+
+
+@pytest.mark.parametrize("has_jobs", [False, True])
+def test_a_call_that_a_fixture_lacks_waits_for_an_operator(clock, tmp_path, mount, has_jobs):
+    keys = []
+    charge = Invoke(lambda call: keys.append(call.key), on_done="paid")
+    mount(Machine("m", initial="a", states={"a": State(invoke=charge), "paid": State()}))
+    row, job = Thing.objects.create(), Job.objects.get()
+    dump = serializers.serialize("json", [row, job] if has_jobs else [row])
+    Thing.objects.all().delete()
+    Job.objects.all().delete()
+    load(tmp_path, dump)
+    clock.advance(HOUR)
+    if not has_jobs:
+        failed = Job.objects.get(status="failed", last_error__contains="restored without")
+        assert not keys
+        retry_job(failed, actor=SYSTEM, reason="Restored")
+        clock.advance(0)
+    assert (fresh(row).state, keys) == ("paid", [job.id.hex])
 
 
 def test_a_fixture_that_names_only_states(clock, tmp_path, django_capture_on_commit_callbacks):
