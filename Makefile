@@ -10,6 +10,9 @@ DRIVERS = $(if $(filter postgres%,$(URLS)),$(VENV)/has-postgresql) \
           $(if $(filter mysql%,$(URLS)),$(VENV)/has-mysql) \
           $(if $(filter redis%,$(URLS)),$(VENV)/has-redis)
 
+# Keeps pyright's wrapper from asking PyPI for a newer release.
+export PYRIGHT_PYTHON_IGNORE_WARNINGS = 1
+
 .PHONY: demo test lint docs bench
 
 demo: $(VENV)/has-demo $(DRIVERS)
@@ -23,6 +26,8 @@ lint: $(VENV)/has-tests $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --config-file tests/typed/without_plugin.ini
+	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
 docs: $(VENV)/has-lint

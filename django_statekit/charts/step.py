@@ -3,7 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+RowT = TypeVar("RowT", covariant=True, default=Any)
+ContextT = TypeVar("ContextT", default=Any)
+PayloadT = TypeVar("PayloadT", covariant=True, default=Any)
 
 
 @dataclass(frozen=True)
@@ -16,20 +22,27 @@ class Refuse:
         return False
 
 
-class Step(ABC):
+class Step(ABC, Generic[RowT, ContextT, PayloadT]):
     """One event being applied. While a raised event is handled, `event` and `payload` are its."""
 
     __slots__ = ()
 
     event: str
-    instance: Any
+    instance: RowT
     actor: Any
-    context: Any
-    """This step's own copy: change it in place, or assign a new one."""
 
     @property
     @abstractmethod
-    def payload(self) -> Any: ...
+    def context(self) -> ContextT:
+        """This step's own copy: change it in place, or assign a new one."""
+
+    @context.setter
+    @abstractmethod
+    def context(self, context: ContextT) -> None: ...
+
+    @property
+    @abstractmethod
+    def payload(self) -> PayloadT: ...
 
     @property
     @abstractmethod

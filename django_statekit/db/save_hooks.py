@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db.models import Model, QuerySet
 from django.db.models.signals import post_save, pre_save
@@ -20,11 +20,13 @@ Update = Callable[[QuerySet[Any], dict[AnyField, Any]], Any]
 _SAVE_METHODS = ("save", "save_base", "_save_table", "_do_update")
 
 
-class HookedModel(Model):
+class HookedModel(Model):  # noqa: DJ008, as it is abstract
     """Unlike `save_base()`, these hooks come after `pre_save` receivers, and see raw saves."""
 
-    class Meta:
-        abstract = True
+    if not TYPE_CHECKING:
+        # Pyright would reject every `Meta` that does not extend this one.
+        class Meta:
+            abstract = True
 
     def _around_table(
         self, save: Save, table: type[Model], db: str, names: Names, raw: bool
@@ -50,13 +52,20 @@ class HookedModel(Model):
         return self._around_table(save, cls, using, update_fields, raw)
 
     def _do_update(
-        self, base_qs: Any, using: Any, pk_val: Any, values: Any, update_fields: Any, *rest: Any
+        self,
+        base_qs: Any,
+        using: Any,
+        pk_val: Any,
+        values: Any,
+        update_fields: Any,
+        *rest: Any,
+        **named: Any,
     ) -> Any:
         do_update = super()._do_update
 
         def update(rows: QuerySet[Any], chosen: dict[AnyField, Any]) -> Any:
             triples = [(field, None, value) for field, value in chosen.items()]
-            return do_update(rows, using, pk_val, triples, update_fields, *rest)
+            return do_update(rows, using, pk_val, triples, update_fields, *rest, **named)
 
         by_field = {field: value for field, _, value in values}
         return self._around_update(update, base_qs, by_field, update_fields)

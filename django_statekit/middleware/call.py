@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from django_statekit.retry import Retry
 
 from .circuits import CircuitStore
 from .outcomes import Outcome
+
+RowT = TypeVar("RowT", covariant=True, default=Any)
+ContextT = TypeVar("ContextT", covariant=True, default=Any)
+PayloadT = TypeVar("PayloadT", covariant=True, default=Any)
 
 
 @dataclass
@@ -23,15 +29,15 @@ class Notes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class Call(Generic[RowT, ContextT, PayloadT]):
     """One attempt at an invocation. Middleware passes on changes with `dataclasses.replace`."""
 
     machine: str
     name: str
     event: str = ""  # the output that a listener hears, or the event that started an invocation
-    instance: Any = field(repr=False)
-    context: Any = field(repr=False)
-    payload: Any = field(repr=False)
+    instance: RowT = field(repr=False)
+    context: ContextT = field(repr=False)
+    payload: PayloadT = field(repr=False)
     input: Any = field(default=None, repr=False)
     attempt: int
     key: str

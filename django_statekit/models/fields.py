@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -24,16 +25,23 @@ from django_statekit.rows.state_data import fresh_data, subclass_label
 from .handle import Handle
 from .lookups import Matches
 
+T = TypeVar("T")
+
 if TYPE_CHECKING:
     _CharField = models.CharField[str, str]
-    _Field = models.Field[Any, Any]
+    _Field = models.Field[T, T]
 else:
-    _CharField, _Field = models.CharField, object
+    _CharField = models.CharField
+
+    class _Field:
+        # Not `Generic`, whose slots would stop Django from copying a field.
+        __class_getitem__ = classmethod(GenericAlias)
+
 
 _SUFFIX = "_data"
 
 
-class _MachineColumn(_Field):
+class _MachineColumn(_Field[T]):
     """On UPDATE, sets its column to itself, so that a stale instance cannot turn it back."""
 
     # True for the copy that an audit app puts on a model of its own, which is a plain column.
@@ -57,7 +65,7 @@ class _MachineColumn(_Field):
         return super().get_db_prep_save(value, connection)
 
 
-class StateDataField(_MachineColumn, models.JSONField):
+class StateDataField(_MachineColumn[Any], models.JSONField):
     """Added by `StateField`. It holds the version, context and pending work."""
 
     owner: BoundMachine | None = None
@@ -122,7 +130,7 @@ class _StateAttribute(DeferredAttribute):
             instance.__dict__.pop(self.field.loaded_key, None)
 
 
-class StateField(_MachineColumn, _CharField):
+class StateField(_MachineColumn[str], _CharField):
     """Holds the active states of `machine`. In migrations it has no machine."""
 
     descriptor_class = _StateAttribute

@@ -1,10 +1,11 @@
 """`order.state_machine`: one machine on one row."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeAlias, TypedDict, Unpack
 
 from asgiref.sync import sync_to_async
 from django.db.models import Model, QuerySet
+from typing_extensions import TypeVar
 
 from django_statekit.charts.errors import EventRefused, Stranded
 from django_statekit.charts.names import plain
@@ -20,9 +21,25 @@ from django_statekit.rows.send import SendRequest, send
 from django_statekit.tables import Entry, Job
 
 T = TypeVar("T", Entry, Job)
+EventT = TypeVar("EventT", bound=str, contravariant=True, default=str)
+StateT = TypeVar("StateT", bound=str, contravariant=True, default=str)
+
+# Only a send from inside the row's own step gives None, so other callers need not check for it.
+EntryUnlessQueued: TypeAlias = Entry | Any
 
 
-class Handle:
+class AdviceOptions(TypedDict, total=False):
+    actor: Any
+    external: bool
+
+
+class SendOptions(AdviceOptions, total=False):
+    key: object
+    reason: str
+    version: int | None
+
+
+class Handle(Generic[EventT, StateT]):
     """`external=True` applies the rules of admin and REST, for a view of your own: private events
     are unknown, and an event that declares no permission needs the model's change permission."""
 
@@ -36,7 +53,7 @@ class Handle:
 
     def send(
         self,
-        event: str,
+        event: EventT,
         payload: Any = None,
         *,
         actor: Any = None,
@@ -44,7 +61,7 @@ class Handle:
         reason: str = "",
         version: int | None = None,
         external: bool = False,
-    ) -> Entry | None:
+    ) -> EntryUnlessQueued:
         """Apply an event under the row's lock, or raise `EventRefused`.
 
         Returns the history entry. Inside one of this row's own steps, the event is queued instead
@@ -55,10 +72,12 @@ class Handle:
         )
         return send(self.instance, send_request)
 
-    async def asend(self, event: str, payload: Any = None, **options: Any) -> Entry | None:
+    async def asend(
+        self, event: EventT, payload: Any = None, **options: Unpack[SendOptions]
+    ) -> EntryUnlessQueued:
         return await sync_to_async(self.send)(event, payload, **options)
 
-    def force(self, state: str, *, actor: Any, reason: str) -> Entry | None:
+    def force(self, state: StateT, *, actor: Any, reason: str) -> EntryUnlessQueued:
         """Put the row in a state with no guard or action, and say so in its history."""
         if not reason:
             raise ValueError("force() needs a reason, which goes in the row's history.")
@@ -69,7 +88,7 @@ class Handle:
     send.alters_data = asend.alters_data = force.alters_data = True  # type: ignore[attr-defined]
 
     def refusal(
-        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+        self, event: EventT, payload: Any = None, *, actor: Any = None, external: bool = False
     ) -> EventRefused | None:
         """Why `send` would refuse, going by this instance as it is. It takes no lock."""
         try:
@@ -91,7 +110,7 @@ class Handle:
         return machine.refusal(snapshot, event, payload, instance=instance, actor=actor, now=now)
 
     def can(
-        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+        self, event: EventT, payload: Any = None, *, actor: Any = None, external: bool = False
     ) -> bool:
         return self.refusal(event, payload, actor=actor, external=external) is None
 
@@ -133,10 +152,10 @@ class Handle:
     def value(self) -> str:
         return str(plain(getattr(self.instance, self.bound.field.attname)) or "")
 
-    def matches(self, path: str) -> bool:
+    def matches(self, path: StateT) -> bool:
         configuration = self.machine.configurations.parse(self.value)
-        path = known_path(self.machine.chart, path)
-        return configuration is not None and path in configuration.paths
+        known = known_path(self.machine.chart, path)
+        return configuration is not None and known in configuration.paths
 
     @property
     def snapshot(self) -> Snapshot:

@@ -1,23 +1,40 @@
 """Giving a project's own managers and querysets the state methods, with their behaviour intact."""
 
 from copy import copy
+from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from django.db import models
 
 from .queryset import StateQuerySet
 
-M = TypeVar("M", bound=models.Model)
+M = TypeVar("M", bound=models.Model, covariant=True)
 
 if TYPE_CHECKING:
 
-    class StateManager(models.Manager[M]):
-        def get_queryset(self) -> StateQuerySet[M]: ...
-        def assigned_to(self, user: Any, **options: Any) -> StateQuerySet[M]: ...
-        def in_state(self, path: str, **options: Any) -> StateQuerySet[M]: ...
+    class StateManager(models.Manager[M, StateQuerySet[M]]):
+        def assigned_to(self, user: Any, *, field: str | None = None) -> StateQuerySet[M]: ...
+        def in_state(
+            self,
+            path: str,
+            *,
+            longer_than: timedelta | float | None = None,
+            field: str | None = None,
+        ) -> StateQuerySet[M]: ...
+
+    class DefaultManager:
+        """Unlike an annotation, this lets a model declare a manager of another type."""
+
+        @overload
+        def __get__(self, instance: None, owner: type[M]) -> StateManager[M]: ...
+        @overload
+        def __get__(self, instance: object, owner: type) -> Any: ...
+        def __get__(self, instance: object, owner: type) -> Any: ...
 else:
-    StateManager = models.Manager.from_queryset(StateQuerySet)
+
+    class StateManager(models.Manager):
+        """django-stubs' plugin types a manager that no model declares by its class at run time."""
 
 
 def add_state_methods(model: type[models.Model]) -> None:
@@ -26,11 +43,12 @@ def add_state_methods(model: type[models.Model]) -> None:
     default = meta.default_manager
     managers = sorted(meta.managers, key=lambda manager: manager is not default)
     if not hasattr(model, "objects"):
-        managers.append(models.Manager())
+        managers.append(StateManager())
     meta.local_managers = []
     for original in managers:
         manager: Any = copy(original)
-        manager.__class__ = _manager_class(manager.__class__)
+        base: Any = StateManager if manager.auto_created else manager.__class__
+        manager.__class__ = _manager_class(base)
         manager._set_creation_counter()  # Django takes the first for the default.
         model.add_to_class(manager.name or "objects", manager)
     meta._expire_cache()  # type: ignore[attr-defined]
@@ -41,7 +59,13 @@ def _manager_class(base: Any) -> Any:
     if getattr(base, "has_state_methods", False):
         return base
 
-    class Manager(base):  # type: ignore[misc]
+    bases = [base]
+    if "_queryset_class" in vars(base):
+        # The plugin knows a class that `from_queryset()` made by its name and its first base's.
+        parent = base.__bases__[0]
+        bases.insert(0, _named_after(parent, type("", (parent,), {})))
+
+    class Manager(*bases):  # type: ignore[misc]
         has_state_methods = True
         __hash__ = base.__hash__
 

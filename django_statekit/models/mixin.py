@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack
 
 from django.apps import apps
 from django.db import models, transaction
@@ -17,11 +17,20 @@ from django_statekit.rows.locked_row import row_in_step, run_or_queue
 from django_statekit.rows.notices import may_leave_parent, noticing_save
 from django_statekit.rows.save_row import step_save_of
 from django_statekit.rows.write_step import fit_to_chart
-from django_statekit.tables import Entry
 
 from .children import link_children
-from .handle import Handle
-from .managers import StateManager, add_state_methods
+from .handle import AdviceOptions, EntryUnlessQueued, EventT, Handle, SendOptions
+from .managers import add_state_methods
+
+if TYPE_CHECKING:
+    from .managers import DefaultManager
+
+
+class _Takes(Protocol[EventT]):
+    """Gives the shortcuts the event names with which a model annotates its handle."""
+
+    @property
+    def state_machine(self) -> Handle[EventT, Any]: ...
 
 
 class StateMachineMixin(HookedModel):
@@ -29,10 +38,12 @@ class StateMachineMixin(HookedModel):
 
     if TYPE_CHECKING:
         # Declared for real, it would displace the manager of any base that comes later.
-        objects: ClassVar[StateManager[Self]]
-
-    class Meta:
-        abstract = True
+        objects = DefaultManager()
+        state_machine: Handle[Any, Any]
+    else:
+        # Pyright would reject every `Meta` that does not extend this one.
+        class Meta:
+            abstract = True
 
     @classmethod
     def from_db(
@@ -108,15 +119,21 @@ class StateMachineMixin(HookedModel):
     def validate_constraints(self, exclude: Collection[str] | None = None) -> None:
         super().validate_constraints(_without_states(self, exclude))
 
-    def send(self, event: str, payload: Any = None, **options: Any) -> Entry | None:
+    def send(
+        self: _Takes[EventT], event: EventT, payload: Any = None, **options: Unpack[SendOptions]
+    ) -> EntryUnlessQueued:
         return _first(self).send(event, payload, **options)
 
-    async def asend(self, event: str, payload: Any = None, **options: Any) -> Entry | None:
+    async def asend(
+        self: _Takes[EventT], event: EventT, payload: Any = None, **options: Unpack[SendOptions]
+    ) -> EntryUnlessQueued:
         return await _first(self).asend(event, payload, **options)
 
     send.alters_data = asend.alters_data = True  # type: ignore[attr-defined]
 
-    def can(self, event: str, payload: Any = None, **options: Any) -> bool:
+    def can(
+        self: _Takes[EventT], event: EventT, payload: Any = None, **options: Unpack[AdviceOptions]
+    ) -> bool:
         return _first(self).can(event, payload, **options)
 
     async def acan(self, event: str, payload: Any = None, **options: Any) -> bool:
@@ -133,7 +150,7 @@ def _prepare(sender: type[models.Model], **kwargs: Any) -> None:
             apps.lazy_model_operation(link_children, key)
 
 
-def _first(instance: models.Model) -> Handle:
+def _first(instance: Any) -> Handle:
     return Handle(machine_of(type(instance)), instance)
 
 
