@@ -95,9 +95,9 @@ class Entry(OfRow):
 
     @property
     def outcome(self) -> str | None:
-        """For a compensation, "succeeded" or "failed"."""
-        is_compensation = self.event.startswith("statekit.compensate.")
-        return self.payload["outcome"] if is_compensation and self.payload else None
+        """How a compensation or an abandoned call ended: "succeeded", "failed" or "unknown"."""
+        has_outcome = self.event.startswith(("statekit.compensate.", "statekit.abandon."))
+        return self.payload["outcome"] if has_outcome and self.payload else None
 
 
 class Job(OfRow):

@@ -11,7 +11,7 @@ from django.utils.translation import ngettext
 from django_statekit.charts.adopt_and_force import ADOPTED, FORCED
 from django_statekit.charts.machine import CREATED
 from django_statekit.facade import DISCARDED, RETRIED
-from django_statekit.lifecycle.steps import compensation_event
+from django_statekit.lifecycle.steps import abandoned_event, compensation_event
 from django_statekit.machine import Machine
 from django_statekit.rejections import BROKEN_RULE, explain
 from django_statekit.tables import Entry, Job
@@ -32,6 +32,7 @@ def event_labels(machine: Machine) -> dict[str, str]:
         labels[call.done_event] = _("%s succeeded") % call.label
         labels[call.error_event] = _("%s failed") % call.label
         labels[compensation_event(call.name)] = _("Compensation of %s") % call.label
+        labels[abandoned_event(call.name)] = _("Abandoned call of %s") % call.label
     for join in machine.chart.joins.values():
         labels[join.done_event] = _("%s finished") % join.label
     return labels | {name: str(event.label) for name, event in machine.events.items()}
@@ -40,7 +41,9 @@ def event_labels(machine: Machine) -> dict[str, str]:
 def entry_label(entry: Entry, labels: dict[str, str]) -> str:
     """The event's label, with how a compensation ended and how many attempts a call took."""
     label = labels.get(entry.event, entry.event)
-    if entry.outcome:
+    if entry.outcome == "unknown":
+        label = _("%s may have succeeded") % label
+    elif entry.outcome:
         label = (_("%s failed") if entry.outcome == "failed" else _("%s succeeded")) % label
     if entry.attempts:
         attempts = ngettext("%d attempt", "%d attempts", entry.attempts) % entry.attempts

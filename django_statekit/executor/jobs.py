@@ -240,7 +240,7 @@ class MemoryJobs:
         if kind == Kind.INVOCATION and self._closed:
             self._leave_unfinished(job)
             return
-        if job.state.phase is Phase.STEP_DUE and kind == Kind.INVOCATION:
+        if job.state.phase is Phase.STEP_DUE and not job.state.abandoned:
             self._apply(job)
         elif job.state.phase is Phase.STEP_DUE:
             self.store(job, rules.compensation_recorded(job.state, self._now()))

@@ -78,12 +78,13 @@ def _expire_lease(writes: PendingWrites, job: Job, now: datetime) -> None:
     if job.token and job.is_due(Job.Lane.CALLS, now):
         error = rules.lease_error(job.state)
         log_error(f"The {job} lost attempt {job.attempts}", error, logging.WARNING)
-        job_changes.store(writes, job, rules.expire_lease(job.state, now), wake=False)
+        state = rules.expire_lease(job.state, now)
+        job_changes.store(writes, job, state, wake=state.lane == Job.Lane.STEPS)
 
 
 def _claim_locked(writes: PendingWrites, job: Job, now: datetime, check_row: bool) -> Claim | None:
     _expire_lease(writes, job, now)
-    if job.status in Job.FINISHED:
+    if job.lane != Job.Lane.CALLS:
         return None
     try:
         return _begin_attempt(writes, job, now, check_row)

@@ -66,7 +66,7 @@ def _act_on(seen: Job, rule: Callable[[JobState, datetime], JobState], cause: Ca
 def _refuse_if_under_way(job: Job) -> None:
     if job.token:
         raise JobRefused(f"The {job} is running. Wait for it to return or for its timeout.")
-    has_ended = job.kind == Job.Kind.COMPENSATION and job.state.phase is Phase.STEP_DUE
+    has_ended = job.abandoned and job.state.phase is Phase.STEP_DUE
     if has_ended and not job.step_failures:
         raise JobRefused(f"The {job} has just ended. Wait for its history entry.")
 

@@ -49,7 +49,7 @@ def run_steps(db: str, candidates: Iterable[Candidate]) -> int:
 
 def _end_orphan(writes: PendingWrites, job: Job, now: datetime) -> None:
     """The job's row is gone, or no longer waits for it."""
-    if job.kind == Job.Kind.COMPENSATION:
+    if job.abandoned:
         compensations.record_without_row(writes, job, now)
     else:
         job_changes.store(writes, job, rules.discard(job.state, now))
@@ -127,7 +127,7 @@ class _Group:
             job = row.job(job_id)
             if job is None or not job.is_due(Job.Lane.STEPS, row.now):
                 continue
-            if job.kind == Job.Kind.COMPENSATION and job.run == record.run:
+            if job.abandoned and job.run == record.run:
                 apply_result(row, bound, job, contain=contain)
             elif not is_current:
                 _end_orphan(row.writes, job, row.now)

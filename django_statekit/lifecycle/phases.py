@@ -64,6 +64,7 @@ TRANSITIONS = (
     ("apply", STEPPABLE, Phase.APPLIED),
     ("leave failed", STEPPABLE, Phase.CALL_FAILED),
     ("compensate", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.CALL_DUE),
+    ("record", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.STEP_DUE),
     ("close", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.ABANDONED),
     # A join
     ("wait", STEPPABLE, Phase.STEP_WAITING),

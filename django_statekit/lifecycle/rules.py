@@ -5,7 +5,7 @@ A job's `result` has these keys:
     value         what an attempt at the invocation returned
     error         the payload for `on_error`
     undoing       the effect as it was known when the compensation's latest attempt began
-    compensation  the payload of the compensation's history entry
+    compensation  the payload of the history entry for its compensation, or for its having none
 """
 
 from datetime import datetime, timedelta
@@ -107,10 +107,12 @@ def _end_late_attempt(
         return job
     # A compensation that has begun may have come before there was anything to undo.
     job = _with_result(job, undoing=None)
-    if job.phase is Phase.ABANDONED and job.data["compensates"]:
+    if job.phase is not Phase.ABANDONED:
+        return job
+    if job.data["compensates"]:
         # A finished job has lost its secrets, but the attempt still holds them.
-        return _compensate_or_close(job._replace(data=claimed.data), now)
-    return without_secrets(job) if job.phase is Phase.ABANDONED else job
+        job = job._replace(data=claimed.data)
+    return _compensate_or_close(job, now)
 
 
 def give_up(job: JobState, now: datetime, error: Exception) -> JobState:
@@ -137,7 +139,7 @@ def outcome_offered(job: JobState, now: datetime, *, taken: bool, chart_undoes: 
         return move(job, "leave failed")
     if not job.effect:
         return without_secrets(move(job, "apply"))
-    if chart_undoes and job.effect == Effect.UNKNOWN:
+    if job.effect == Effect.UNKNOWN and (chart_undoes or not job.data["compensates"]):
         return _close(job._replace(abandoned=True))
     return abandon(job, now)
 
@@ -167,10 +169,21 @@ def abandon(job: JobState, now: datetime, *, keep: bool = False) -> JobState:
 
 
 def _compensate_or_close(job: JobState, now: datetime) -> JobState:
-    if not (job.effect and job.data["compensates"]):
+    if not job.effect:
         return _close(job)
+    if not job.data["compensates"]:
+        return _record_kept_effect(job, now)
     job = job._replace(attempts=0, step_failures=0, started_at=None, unique_key=None)
     return move(job, "compensate", kind=Kind.COMPENSATION, due_at=now)
+
+
+def _record_kept_effect(job: JobState, now: datetime) -> JobState:
+    """Nothing undoes the call, so history says once that it took effect, or may have."""
+    payload = {"outcome": "unknown" if job.effect == Effect.UNKNOWN else "succeeded"}
+    if job.result.get("compensation") == payload:
+        return _close(job)
+    job = _with_result(job, compensation=payload)
+    return move(job, "record", due_at=now, step_failures=0, unique_key=None)
 
 
 def _close(job: JobState) -> JobState:

@@ -63,3 +63,9 @@ def compensation_event(name: str) -> str:
     """What history calls the compensation of the invocation with this job name."""
     path, _, label = name.partition("|")
     return internal_event("compensate", path, label)
+
+
+def abandoned_event(name: str) -> str:
+    """What history calls an invocation whose outcome was neither applied nor compensated."""
+    path, _, label = name.partition("|")
+    return internal_event("abandon", path, label)

@@ -1,4 +1,4 @@
-"""Writing how a compensation ended into history.
+"""Writing into history how a compensation ended, or an abandoned call that has none.
 
 The outcome waits on the job, and the commit that writes its entry also moves the job on. So a
 crash neither loses the entry nor repeats it.
@@ -11,7 +11,7 @@ from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.snapshot import Result
 from django_statekit.db.querysets import all_rows
 from django_statekit.lifecycle import rules
-from django_statekit.lifecycle.steps import compensation_event
+from django_statekit.lifecycle.steps import abandoned_event, compensation_event
 from django_statekit.signals import compensation_recorded
 from django_statekit.tables import Entry, Job
 
@@ -25,7 +25,7 @@ from .write_step import Cause, history_time, write_step
 
 def record_on_row(row: LockedRow, bound: BoundMachine, job: Job) -> None:
     """The chart is not asked, so no transition can take the entry."""
-    event, payload = compensation_event(job.name), job.result["compensation"]
+    event, payload = _event(job), job.result["compensation"]
     cause = Cause(event, identify(SYSTEM), payload, attempts=job.attempts)
     job_changes.store(row.writes, job, rules.compensation_recorded(job.state, row.now))
     entry = write_step(row, bound, Result(row.record(bound).snapshot), cause)
@@ -48,7 +48,7 @@ def record_without_row(writes: PendingWrites, job: Job, now: datetime) -> None:
             object_id=job.object_id,
             run=job.run,
             version=last.version + 1,
-            event=compensation_event(job.name),
+            event=_event(job),
             source=last.target,
             target=last.target,
             payload=job.result["compensation"],
@@ -60,3 +60,8 @@ def record_without_row(writes: PendingWrites, job: Job, now: datetime) -> None:
         )
         writes.add_entry(entry)
     job_changes.store(writes, job, rules.compensation_recorded(job.state, now))
+
+
+def _event(job: Job) -> str:
+    name_of = compensation_event if job.kind == Job.Kind.COMPENSATION else abandoned_event
+    return name_of(job.name)

@@ -98,11 +98,11 @@ def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None
 
 
 def apply_result(row: LockedRow, bound: BoundMachine, job: Job, *, contain: bool) -> None:
-    steps: dict[str, Callable[[LockedRow, BoundMachine, Job], None]] = {
-        Job.Kind.COMPENSATION: compensations.record_on_row,
-        Job.Kind.JOIN: joins.check,
-    }
-    _run_step(row, job, partial(steps.get(job.kind, _finish), row, bound, job), contain)
+    if job.abandoned:
+        step = compensations.record_on_row
+    else:
+        step = joins.check if job.kind == Job.Kind.JOIN else _finish
+    _run_step(row, job, partial(step, row, bound, job), contain)
 
 
 def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:

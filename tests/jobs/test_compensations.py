@@ -212,3 +212,48 @@ def test_a_stranded_row_is_refunded_at_once_and_gets_its_entry_later(
     lag(DAY)
     worker.run_due("default")
     assert (len(refunds), recorded()) == (1, [(5, "succeeded", 1)])
+
+
+def kept():
+    entries = Entry.objects.filter(event="statekit.abandon.charging.charge").order_by("version")
+    return [entry.outcome for entry in entries]
+
+
+@pytest.mark.parametrize("leave", [lambda row: row.send("cancel"), Thing.delete])
+@pytest.mark.parametrize(
+    ("error", "outcomes"),
+    [(None, ["succeeded"]), (ConnectionResetError, ["unknown"]), (Permanent, [])],
+)
+def test_an_overtaken_call_with_no_compensation_is_in_history(
+    charging, clock, leave, error, outcomes
+):
+    def charge(call):
+        leave(Thing.objects.get())
+        if error:
+            raise error
+
+    charging(charge, compensate=None)
+    clock.advance(DAY)
+    assert kept() == outcomes
+    assert Job.objects.get().status == "abandoned"
+
+
+def test_a_late_success_follows_an_unknown_outcome_in_history(charging, clock, outlive_lease):
+    def charge(call):
+        row.send("cancel")
+        outlive_lease()
+
+    row = charging(charge, compensate=None)
+    clock.advance(DAY)
+    assert kept() == ["unknown", "succeeded"]
+    labels = event_labels(row.state_machine.machine)
+    assert [entry_label(entry, labels) for entry in row.state_machine.history()][-2:] == [
+        "Abandoned call of charge may have succeeded (1 attempt)",
+        "Abandoned call of charge succeeded (1 attempt)",
+    ]
+
+
+def test_an_unknown_outcome_that_on_error_took_needs_no_second_entry(charging, clock):
+    row = charging(raising(ConnectionResetError), compensate=None)
+    clock.advance(DAY)
+    assert events(row) == ["create", "pay", "error"]
