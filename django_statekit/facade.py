@@ -22,6 +22,7 @@ from .rows.locked_row import lock_keys
 from .rows.other_apps import field_pairs
 from .rows.send import REASON_LENGTH, SendRequest, fire_overdue_timers
 from .rows.state_data import entry_time, own_data, run_of
+from .rows.waiting import outside_transaction, wait_for_calls
 
 __all__ = [
     "DISCARDED",
@@ -49,11 +50,13 @@ __all__ = [
     "machine_by_label",
     "machine_of",
     "machines_of",
+    "outside_transaction",
     "own_data",
     "public_events",
     "retry_job",
     "run_of",
     "send_to_all",
     "stuck",
+    "wait_for_calls",
     "write_database",
 ]

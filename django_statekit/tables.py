@@ -100,6 +100,22 @@ class Entry(OfRow):
         return self.payload["outcome"] if has_outcome and self.payload else None
 
 
+class RenamedState(models.Model):
+    """What a value in history, up to a time, is called today. `RenameState` adds these."""
+
+    id = models.AutoField(primary_key=True)
+    machine = models.CharField(max_length=255)
+    stored = models.TextField()
+    until = models.DateTimeField()
+    today = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.machine}: {self.stored} is now {self.today}"
+
+
 class Job(OfRow):
     """Something that a step left to do. It can run from `due_at`, and never while that is NULL.
 

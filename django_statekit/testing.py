@@ -56,11 +56,12 @@ def virtual_time(start: datetime | None = None) -> Iterator[VirtualClock]:
     """Stop the machines' clock. `advance()` runs whatever falls due, in order, with no broker."""
     virtual, outer = VirtualClock(start or (clock.virtual and clock.virtual())), clock.virtual
     virtual.attach(_Jobs())
-    clock.virtual = virtual.now
+    outer_advance = clock.advance_virtual
+    clock.virtual, clock.advance_virtual = virtual.now, virtual.advance
     try:
         yield virtual
     finally:
-        clock.virtual = outer
+        clock.virtual, clock.advance_virtual = outer, outer_advance
 
 
 def place(instance: M, state: str, *, context: Any = None, field: str | None = None) -> M:

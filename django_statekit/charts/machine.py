@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 from pydantic import ValidationError
 
@@ -26,6 +26,7 @@ from .snapshot import JOIN_DONE, Result, Snapshot
 ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 
 CREATED = f"{INTERNAL}create"
+TRANSITION = f"{INTERNAL}transition"  # what the listeners of every step are registered under
 
 
 class BaseMachine:
@@ -168,6 +169,22 @@ class BaseMachine:
             return fn
 
         return register
+
+    @overload
+    def on_transition(self, fn: ListenerT, /) -> ListenerT: ...
+
+    @overload
+    def on_transition(self, /, **options: Any) -> Callable[[ListenerT], ListenerT]: ...
+
+    def on_transition(self, fn: Any = None, /, **options: Any) -> Any:
+        """Register a function of one `Call` to hear every step. The options are `on_output`'s."""
+        if not (fn is None or callable(fn)):
+            raise ChartError(
+                f'Machine "{self.name}": on_transition hears every step, so it takes no {fn!r}. '
+                "Look at call.entry in the listener."
+            )
+        register = self.on_output(TRANSITION, **options)
+        return register(fn) if fn else register
 
     def listeners_for(self, output: str) -> list[Listener]:
         """A listener that matches in several ways hears the output once, by its closest match."""

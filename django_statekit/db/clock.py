@@ -4,12 +4,16 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
+from django.conf import settings
 from django.db import connections
+from django.utils import timezone
 
 # SQLite is absent: it runs in this process, on this process's clock.
 NOW_SQL = {"postgresql": "CLOCK_TIMESTAMP() AT TIME ZONE 'UTC'", "mysql": "UTC_TIMESTAMP(6)"}
 
 virtual: Callable[[], datetime] | None = None
+# Moves virtual time on by a duration, or until a condition holds.
+advance_virtual: Callable[[timedelta, Callable[[], bool]], None] | None = None
 _offsets: dict[str, timedelta] = {}
 
 
@@ -41,3 +45,9 @@ def running_from(reading: datetime) -> Callable[[], datetime]:
 def estimate(db: str) -> datetime:
     """The database's time, going by its last reading. Never used to decide that a job is due."""
     return virtual() if virtual else datetime.now(UTC) + _offsets.get(db, timedelta(0))
+
+
+def history_time(moment: datetime) -> datetime:
+    if settings.USE_TZ:
+        return moment
+    return timezone.make_naive(moment, timezone.get_default_timezone())

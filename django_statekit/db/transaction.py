@@ -36,6 +36,13 @@ def is_callback_pending(connection: BaseDatabaseWrapper, callback: object) -> bo
     return any(each is callback for _, each, _ in reversed(connection.run_on_commit))
 
 
+def is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """As for `atomic(durable=True)`, the transaction that a `TestCase` runs in does not count."""
+    if connection.atomic_blocks:
+        return not connection.atomic_blocks[-1]._from_testcase  # type: ignore[attr-defined]
+    return connection.connection is not None and not connection.autocommit
+
+
 def drop_callbacks(connection: BaseDatabaseWrapper, keep: int) -> None:
     del connection.run_on_commit[keep:]
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from django_statekit.charts import adopt_and_force, limits
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import ChartError, EventRefused, NeverSettles
+from django_statekit.charts.machine import TRANSITION
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import Result, Snapshot
 from django_statekit.charts.storage import with_stored_context
@@ -25,7 +26,7 @@ from django_statekit.middleware import Outcome
 
 from .drivers import Inline, Threads
 from .event_queue import Inbox, ThreadState, this_thread
-from .jobs import Claim, MemoryJob, MemoryJobs
+from .jobs import Claim, MemoryEntry, MemoryJob, MemoryJobs
 from .timers import Timers
 from .virtual_clock import VirtualClock
 
@@ -218,17 +219,29 @@ class Executor:
         result = self.machine.transition(
             self.snapshot, event, payload, instance=self.instance, actor=actor, now=now
         )
-        self._commit(event, result, thread)
+        is_heard = TRANSITION in self.machine.listeners
+        stored = self.machine.parse(plain(event), payload)[1] if is_heard else None
+        self._commit(event, result, thread, None, stored, actor)
 
     def _commit(
-        self, event: str | None, result: Result, thread: ThreadState, ended: _EndedJob | None = None
+        self,
+        event: str | None,
+        result: Result,
+        thread: ThreadState,
+        ended: _EndedJob | None = None,
+        stored_payload: Any = None,
+        actor: Any = SYSTEM,
     ) -> None:
         """Make a step's result the current snapshot. If this raises, nothing has changed."""
         old, new = self.snapshot, result.snapshot
         if new.context is not old.context:
             new = with_stored_context(new)
-        if result.stopped or result.invocations or result.outputs or result.messages:
-            self._update_jobs(result, thread, ended)
+        heard: Sequence[MemoryJob] = ()
+        if event and TRANSITION in self.machine.listeners:
+            entry = MemoryEntry(plain(event), old.value, new.value, stored_payload, actor)
+            heard = self._jobs.prepare_listeners(new, entry)
+        if heard or result.stopped or result.invocations or result.outputs or result.messages:
+            self._update_jobs(result, thread, ended, heard)
             if result.invocations:
                 new = self._jobs.with_keys(new)
         self.snapshot = new
@@ -242,7 +255,13 @@ class Executor:
             for output in result.outputs:
                 self._notify("on_output", self._on_output, *output)
 
-    def _update_jobs(self, result: Result, thread: ThreadState, ended: _EndedJob | None) -> None:
+    def _update_jobs(
+        self,
+        result: Result,
+        thread: ThreadState,
+        ended: _EndedJob | None,
+        heard: Sequence[MemoryJob],
+    ) -> None:
         for to, event, payload, _ in result.messages:
             if not isinstance(to, Executor):
                 raise ChartError(
@@ -250,7 +269,7 @@ class Executor:
                     "in memory, send_to reaches only another Executor."
                 )
             thread.queue(to._inbox, event, payload, SYSTEM)
-        jobs = self._jobs.prepare(result)
+        jobs = [*self._jobs.prepare(result), *heard]
         if ended:
             self._jobs.store(*ended)
         self._jobs.update(result, jobs)
@@ -379,7 +398,9 @@ class Executor:
                 self.machine, self.snapshot, job.name, job.state, self.instance, now
             )
             if step.result:
-                self._commit(step.event, step.result, this_thread.state, (job, step.job))
+                self._commit(
+                    step.event, step.result, this_thread.state, (job, step.job), step.stored_payload
+                )
             else:
                 self._jobs.store(job, step.job)
         except Exception as error:

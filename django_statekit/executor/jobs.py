@@ -12,12 +12,14 @@ from weakref import WeakKeyDictionary
 
 from django_statekit import metrics
 from django_statekit.charts.snapshot import InvocationState, Result, Snapshot
+from django_statekit.charts.values import conceal, decode
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.functions import (
     JobFunction,
     find_function,
     invocation_data,
     output_data,
+    transition_data,
 )
 from django_statekit.lifecycle.phases import FAILED, Effect, JobState, Kind, Phase, move, new_state
 from django_statekit.machine import Machine
@@ -65,6 +67,16 @@ class Claim(NamedTuple):
     call: Call
 
 
+class MemoryEntry(NamedTuple):
+    """`call.entry` in an executor, which keeps no history."""
+
+    event: str
+    source: str
+    target: str
+    payload: Any
+    actor: Any
+
+
 class MemoryJobs:
     def __init__(
         self,
@@ -100,6 +112,15 @@ class MemoryJobs:
             state = new_state(Kind.OUTPUT, self._now(), data)
             jobs.append(self._new_job(listener.name, state))
         return jobs
+
+    def prepare_listeners(self, snapshot: Snapshot, entry: MemoryEntry) -> list[MemoryJob]:
+        """The jobs of `on_transition` listeners. The entry's payload is in its stored form."""
+        shown = entry._replace(payload=decode(conceal(entry.payload)))
+        heard = transition_data(self._machine, snapshot, entry.event, entry.payload, entry=shown)
+        return [
+            self._new_job(listener.name, new_state(Kind.OUTPUT, self._now(), data))
+            for listener, data in heard
+        ]
 
     def update(self, result: Result, started: Sequence[MemoryJob]) -> None:
         """Follow a step."""
@@ -284,6 +305,7 @@ class MemoryJobs:
             self._now(),
             key=job.key,
             instance=self._instance,
+            entry=job.state.data.get("step", {}).get("entry"),
             clock=self._now,
             is_cancelled=partial(self._is_cancelled, job, function.kind),
             circuits=self._shared.circuits,

@@ -1,6 +1,7 @@
 """Time that moves only when told to."""
 
 import threading
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
@@ -35,14 +36,17 @@ class VirtualClock:
         if source in self._sources:
             self._sources.remove(source)
 
-    def advance(self, duration: timedelta | float) -> None:
+    def advance(self, duration: timedelta | float, until: Callable[[], bool] = bool) -> None:
         """Run all that falls due, in order, each at its own time. Zero runs what is due now.
 
-        An invoked function may call this too, to stand for the time that it takes.
+        An invoked function may call this too, to stand for the time that it takes. The clock stops
+        early once `until` is true.
         """
         with self._advancing:
             end = self._now + as_timedelta(duration)
             rounds = 0
+            if until():
+                return
             while pending := self._due_by(end):
                 soonest = min(due for due, _ in pending)
                 if soonest > self._now:
@@ -56,6 +60,8 @@ class VirtualClock:
                 for due, source in pending:
                     if due <= self._now:
                         source.run_due()
+                if until():
+                    return
             self._now = max(self._now, end)
 
     def _due_by(self, end: datetime) -> list[tuple[datetime, Source]]:

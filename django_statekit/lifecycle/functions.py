@@ -8,7 +8,7 @@ from typing import Any
 from django_statekit.charts import limits
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.errors import Unstorable
-from django_statekit.charts.machine import BaseMachine
+from django_statekit.charts.machine import TRANSITION, BaseMachine
 from django_statekit.charts.nodes import Listener
 from django_statekit.charts.snapshot import InvocationState, Result, Snapshot
 from django_statekit.charts.storage import dump_context
@@ -47,6 +47,15 @@ def output_data(machine: BaseMachine, result: Result) -> Iterator[tuple[Listener
             yield listener, data
 
 
+def transition_data(
+    machine: BaseMachine, snapshot: Snapshot, event: str, stored_payload: Any, **step: Any
+) -> Iterator[tuple[Listener, dict[str, Any]]]:
+    """One job's worth for each listener of every step. The driver makes `call.entry` of `step`."""
+    for listener in machine.listeners[TRANSITION].values():
+        data = {"event": event, "payload": stored_payload, "context": dump_context(snapshot)}
+        yield listener, data | {"wildcard": TRANSITION, "step": step}
+
+
 @dataclass(frozen=True)
 class JobFunction:
     machine: BaseMachine
@@ -61,7 +70,7 @@ class JobFunction:
         """The driver gives the call's `key`, `instance`, `clock`, `is_cancelled` and `circuits`."""
         machine, data = self.machine, job.data
         compensating = self.kind == Kind.COMPENSATION
-        if compensating or self.kind == Kind.INVOCATION:
+        if compensating or self.kind == Kind.INVOCATION or "step" in data:
             payload = machine.load_payload(data["event"], data["payload"])
         else:
             payload = decode(data["payload"])

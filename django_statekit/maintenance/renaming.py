@@ -14,8 +14,9 @@ from django.db.models.fields.json import KeyTransform
 from django_statekit.db import select_sql
 from django_statekit.db.querysets import all_rows, chunks, pages
 from django_statekit.rows.pending_writes import PendingWrites
-from django_statekit.tables import Entry, Job
+from django_statekit.tables import Entry, Job, RenamedState
 
+from .history_names import note_rename
 from .state_rename import Rename
 
 _KINDS_NAMED_BY_STATE = (Job.Kind.TIMER, Job.Kind.INVOCATION, Job.Kind.COMPENSATION, Job.Kind.JOIN)
@@ -96,6 +97,9 @@ class MachineRenamer:
             for page in pages(jobs, ["id"], "object_id", "name"):
                 left = [key for _, key, name in page if rename.job_name(name) != name]
                 _in_chunks(self.db, left, move)
+        if has_table(self.db, RenamedState):  # If not, the migration that makes it catches up.
+            tables = all_rows(Entry, self.db), all_rows(RenamedState, self.db)
+            note_rename(*tables, self.label, rename)
 
     def _move_jobs(self, writes: PendingWrites, object_ids: set[str], rename: Rename) -> None:
         found = all_rows(Job, self.db).filter(object_id__in=object_ids)
@@ -134,6 +138,8 @@ class MachineRenamer:
         for page in pages(entries, ["id"], "machine"):
             ids = [entry_id for entry_id, machine in page if machine == old]
             entries.filter(id__in=ids).update(machine=new)
+        if has_table(self.db, RenamedState):
+            all_rows(RenamedState, self.db).filter(machine=old).update(machine=new)
 
     def rename_subclass(self, old: str, new: str) -> None:
         """A row remembers the proxy or child model that it was created as."""

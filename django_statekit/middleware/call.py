@@ -39,6 +39,7 @@ class Call(Generic[RowT, ContextT, PayloadT]):
     context: ContextT = field(repr=False)
     payload: PayloadT = field(repr=False)
     input: Any = field(default=None, repr=False)
+    entry: Any = field(default=None, repr=False)  # the step that an `on_transition` listener hears
     attempt: int
     key: str
     deadline: datetime

@@ -1,4 +1,45 @@
+from typing import Any
+
 from django.db import migrations, models
+from django.db.migrations.loader import MigrationLoader
+
+from django_statekit.maintenance.history_names import note_rename
+from django_statekit.maintenance.state_rename import Rename
+from django_statekit.models import StateField
+from django_statekit.operations import RenameMachine, RenameState
+
+
+def note_earlier_renames(apps: Any, schema_editor: Any) -> None:
+    """The project's `RenameState` migrations that ran before there was a table to note them in."""
+    loader, db = MigrationLoader(schema_editor.connection), schema_editor.connection.alias
+    entries, names = (
+        apps.get_model("django_statekit", name)._base_manager.using(db)
+        for name in ("Entry", "RenamedState")
+    )
+    applied: Any = loader.applied_migrations
+    renames: list[tuple[str, Rename, Any]] = []
+    for key in sorted(applied.keys() & loader.graph.nodes, key=lambda key: applied[key].applied):
+        for operation in loader.graph.nodes[key].operations:  # type: ignore[union-attr]
+            if isinstance(operation, RenameState):
+                model = f"{key[0]}.{operation.model_name.lower()}"
+                label = f"{model}.{operation.field or _only_machine(loader, key, model)}"
+                renames.append((label, Rename(operation.old, operation.new), applied[key].applied))
+            elif isinstance(operation, RenameMachine):
+                moved = {operation.old: operation.new}
+                renames = [(moved.get(label, label), *rest) for label, *rest in renames]  # type: ignore[misc]
+    for label, rename, before in renames:
+        note_rename(entries, names, label, rename, before)
+
+
+def _only_machine(loader: MigrationLoader, key: tuple[str, str], label: str) -> str:
+    """The model's `StateField`, as it was called before the migration or else after it."""
+    app, _, name = label.partition(".")
+    for at_end in (False, True):
+        model = loader.project_state(key, at_end).models.get((app, name))
+        for field_name, field in model.fields.items() if model else ():
+            if isinstance(field, StateField):
+                return field_name
+    return ""
 
 
 class Migration(migrations.Migration):
@@ -8,6 +49,22 @@ class Migration(migrations.Migration):
     dependencies = [("django_statekit", "0001_initial")]
 
     operations = [
+        migrations.CreateModel(
+            name="RenamedState",
+            fields=[
+                ("id", models.AutoField(primary_key=True, serialize=False)),
+                ("machine", models.CharField(max_length=255)),
+                ("stored", models.TextField()),
+                ("until", models.DateTimeField()),
+                ("today", models.TextField()),
+            ],
+            options={"default_permissions": ()},
+        ),
+        migrations.RunPython(
+            note_earlier_renames,
+            migrations.RunPython.noop,
+            hints={"model_name": "renamedstate"},
+        ),
         migrations.AlterField(
             model_name="job",
             name="kind",

@@ -8,6 +8,7 @@ from django_statekit.tables import Actor, Entry, Job
 
 from .fields import StateDataField, StateField
 from .handle import Handle
+from .history import forget_actor
 from .mixin import StateMachineMixin
 from .queryset import StateQuerySet
 
@@ -28,5 +29,6 @@ __all__ = [
     "StateMachineMixin",
     "StateQuerySet",
     "discard_job",
+    "forget_actor",
     "retry_job",
 ]

@@ -1,9 +1,12 @@
 """`order.state_machine`: one machine on one row."""
 
+from collections.abc import Sequence
+from datetime import date, timedelta
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypedDict, Unpack
 
 from asgiref.sync import sync_to_async
+from django.db import connections
 from django.db.models import Model, QuerySet
 from typing_extensions import TypeVar
 
@@ -13,12 +16,15 @@ from django_statekit.charts.snapshot import Snapshot, known_path
 from django_statekit.db import clock
 from django_statekit.db.querysets import write_database
 from django_statekit.machine import Machine
-from django_statekit.rows import access, state_data
+from django_statekit.retry import as_timedelta
+from django_statekit.rows import access, async_waiting, state_data, waiting
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.rows.force import force
 from django_statekit.rows.locked_row import run_or_queue
 from django_statekit.rows.send import SendRequest, send
 from django_statekit.tables import Entry, Job
+
+from .history import as_moment, state_at
 
 T = TypeVar("T", Entry, Job)
 EventT = TypeVar("EventT", bound=str, contravariant=True, default=str)
@@ -86,6 +92,38 @@ class Handle(Generic[EventT, StateT]):
         return run_or_queue(db, bound, self.instance, work)
 
     send.alters_data = asend.alters_data = force.alters_data = True  # type: ignore[attr-defined]
+
+    def wait_for(self, *paths: str, timeout: timedelta | float) -> str | None:
+        """The first of these states that the row is in, or has been in since this instance's step.
+
+        None if the timeout comes first, which cancels nothing. The instance is refreshed.
+        """
+        watch, timeout = self._watch("wait_for", paths), as_timedelta(timeout)
+        waiting.wait_for(watch, timeout)
+        return watch.finish(self.instance)
+
+    async def await_for(self, *paths: str, timeout: timedelta | float) -> str | None:
+        """Like `wait_for`, but it holds no thread or connection meanwhile."""
+        timeout = as_timedelta(timeout)
+
+        def let_go() -> waiting.Watch | None:
+            watch = self._watch("await_for", paths)
+            # In a test, only this connection can see the row.
+            if clock.virtual or connections[watch.db].in_atomic_block:
+                return None
+            connections[watch.db].close()
+            return watch
+
+        if watch := await sync_to_async(let_go)():
+            await async_waiting.await_for(watch, timeout)
+            return watch.finish(self.instance)
+        return await sync_to_async(self.wait_for)(*paths, timeout=timeout)
+
+    def _watch(self, method: str, paths: Sequence[str]) -> waiting.Watch:
+        if not paths:
+            raise TypeError(f'{method}() needs a state, as in {method}("paid", timeout=5).')
+        waiting.refuse_transaction(write_database(self.instance), method)
+        return waiting.Watch(self.bound, self.instance, paths)
 
     def refusal(
         self, event: EventT, payload: Any = None, *, actor: Any = None, external: bool = False
@@ -170,6 +208,10 @@ class Handle(Generic[EventT, StateT]):
     def history(self) -> QuerySet[Entry]:
         """Oldest first."""
         return self._own(Entry).order_by("version")
+
+    def state_at(self, moment: date) -> str | None:
+        """The value at a moment, under today's names. None before the row's history begins."""
+        return next(iter(state_at(self._own(Entry), as_moment(moment))), None)
 
     def jobs(self) -> QuerySet[Job]:
         """Work that has not finished, failed work included."""

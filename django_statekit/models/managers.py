@@ -1,7 +1,7 @@
 """Giving a project's own managers and querysets the state methods, with their behaviour intact."""
 
 from copy import copy
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
             *,
             longer_than: timedelta | float | None = None,
             field: str | None = None,
+        ) -> StateQuerySet[M]: ...
+        def with_state_at(
+            self, moment: date | models.F, *, field: str | None = None
         ) -> StateQuerySet[M]: ...
 
     class DefaultManager:

@@ -1,7 +1,7 @@
 """Queries and bulk operations on rows with machines."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from datetime import timedelta
+from datetime import date, timedelta
 from itertools import product
 from typing import Any, Self, TypeVar
 
@@ -22,6 +22,8 @@ from django_statekit.rows.notices import notice_departures, relations_of_child
 from django_statekit.rows.relations import Relation
 from django_statekit.rows.send import SendRequest
 from django_statekit.rows.state_data import entered_key
+
+from .history import state_of_each_row_at
 
 M = TypeVar("M", bound=models.Model)
 
@@ -67,6 +69,10 @@ class StateQuerySet(models.QuerySet[M]):
         """Rows whose state handles an event that is assigned to the user, in any machine."""
         machines = [machine_of(self.model, field)] if field else machines_of(self.model)
         return assigned_to(self, machines, user, plain(event))
+
+    def with_state_at(self, moment: date | models.F, *, field: str | None = None) -> Self:
+        """Annotate `state_at`: each row's value at a moment, or None before its history begins."""
+        return self.annotate(state_at=state_of_each_row_at(machine_of(self.model, field), moment))
 
     def update(self, **kwargs: Any) -> int:
         """Also adopts an updated state, moves deadlines and tells parents, in one transaction."""

@@ -47,8 +47,12 @@ def _parameter(name: str, where: Any, about: str, **schema: Any) -> OpenApiParam
 
 
 _KEY = _parameter("Idempotency-Key", "header", "Makes a retry safe.", maxLength=parsing.KEY_LENGTH)
+_PREFER = _parameter("Prefer", "header", "With wait=5, answers once the row's calls have ended.")
 _PARAMETERS = {
-    "machine_state": [_parameter("If-None-Match", "header", "The ETag of a state that you hold.")],
+    "machine_state": [
+        _parameter("If-None-Match", "header", "The ETag of a state that you hold."),
+        _PREFER,
+    ],
     "machine_history": [
         _parameter(
             "after", "query", "The last version that you have.", type="integer", minimum=0,
@@ -61,6 +65,7 @@ _PARAMETERS = {
     ],
     "machine_send": [
         _KEY,
+        _PREFER,
         _parameter(
             "If-Match", "header", "The ETag of the state that you saw, or its version.",
             pattern=f"^{parsing.VERSION_TAG}$",

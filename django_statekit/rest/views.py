@@ -45,7 +45,7 @@ from django_statekit.logs import log_error
 from django_statekit.models import Handle
 from django_statekit.rejections import BROKEN_RULE, REJECTIONS, messages_by_field, was_applied
 
-from . import errors, parsing, responses
+from . import errors, parsing, prefer, responses
 
 PAGE_SIZE = 100
 LARGEST_PAGE = 500
@@ -65,17 +65,16 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     history_payloads: bool | Collection[str] = False
     """The events whose payloads history shows. True stands for all public events."""
 
+    longest_wait = 10
+    """The most seconds that `Prefer: wait` gets. A waiting request holds a thread. 0 for none."""
+
     action_map: dict[str, str]
     detail: bool
 
     @action(detail=True, url_path="state", url_name="state")
     def machine_state(self, request: Request, **kwargs: Any) -> Response:
         """The row's state, the events open to you and its pending deadlines."""
-        state = responses.row_state(Handle(self._machine(), self._row()), request.user)
-        headers = _state_headers(state)
-        if headers["ETag"] in request.headers.get("If-None-Match", ""):
-            return Response(status=304, headers=headers)
-        return Response(state, headers=headers)
+        return self._answer(Handle(self._machine(), self._row()), Response(), {})
 
     @action(detail=True, url_path="history", url_name="history")
     def machine_history(self, request: Request, **kwargs: Any) -> Response:
@@ -131,10 +130,27 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             log_error(f'"{event}" on {handle.bound.label} could not be stored', error)
             return errors.respond(rejection)
         assert entry
-        state = responses.row_state(handle, request.user)
         shown = presentation.show_entry(handle.machine, entry, self.history_payloads)
-        body: responses.Sent = {**state, "entry": shown, "replayed": entry.replayed}
-        return Response(body, headers=_state_headers(state))
+        return self._answer(handle, Response(), {"entry": shown, "replayed": entry.replayed})
+
+    def _answer(self, handle: Handle, response: Response, more: dict[str, Any]) -> Response:
+        """Give the response the row's state, as it is after any wait that the caller prefers."""
+        request = self.request
+
+        def show_state() -> None:
+            state = responses.row_state(handle, request.user)
+            response.data = {**state, **more}
+            for name, value in _state_headers(state).items():
+                response[name] = value
+            if request.method != "POST":
+                is_known = response["ETag"] in request.headers.get("If-None-Match", "")
+                response.status_code, response.data = (304, None) if is_known else (200, state)
+
+        show_state()
+        if seconds := prefer.seconds_to_wait(request, self.longest_wait):
+            response["Preference-Applied"] = f"wait={seconds}"
+            prefer.after_waiting(handle, seconds, show_state)
+        return response
 
     @action(["post"], detail=False, url_path=_EVENT_PATH, url_name="bulk-event")
     def machine_send_many(self, request: Request, event: str, **kwargs: Any) -> Response:

@@ -9,6 +9,7 @@ from functools import partial
 
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.snapshot import Result
+from django_statekit.db.clock import history_time
 from django_statekit.db.querysets import all_rows
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.steps import abandoned_event, compensation_event
@@ -20,7 +21,7 @@ from .access import identify
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
 from .pending_writes import PendingWrites
-from .write_step import Cause, history_time, write_step
+from .write_step import Cause, write_step
 
 
 def record_on_row(row: LockedRow, bound: BoundMachine, job: Job) -> None:

@@ -5,12 +5,13 @@ from functools import partial
 
 from django.db.models import Model
 
+from django_statekit.charts.values import conceal, decode
 from django_statekit.conf import options
 from django_statekit.db import clock
 from django_statekit.db.querysets import all_rows
 from django_statekit.lifecycle.functions import JobFunction, find_function
 from django_statekit.middleware import Call
-from django_statekit.tables import Job
+from django_statekit.tables import Entry, Job
 
 from .bound_machine import BoundMachine
 from .circuits import TableCircuitStore
@@ -27,15 +28,32 @@ def next_call(
     function: JobFunction,
     instance: Model | None,
     now: datetime,
+    entry: Entry | None = None,
 ) -> Call:
     return function.next_call(
         job.state,
         now,
         key=job.id.hex,
         instance=instance,
+        entry=entry or _entry_of(db, job),
         clock=partial(clock.estimate, db),
         is_cancelled=partial(_is_cancelled, db, bound, job),
         circuits=TableCircuitStore(db),
+    )
+
+
+def _entry_of(db: str, job: Job) -> Entry | None:
+    """Read and not copied, so that the job holds no actor. If pruned, it comes without one."""
+    if not (step := job.data.get("step")):
+        return None
+    row = {"machine": job.machine, "object_id": job.object_id, "run": job.run}
+    entries = all_rows(Entry, db).filter(object_id=job.object_id, run=job.run)
+    return entries.filter(version=step["version"]).first() or Entry(
+        event=job.data["event"],
+        payload=decode(conceal(job.data["payload"])),
+        created_at=clock.history_time(job.created_at),
+        **row,
+        **step,
     )
 
 

@@ -9,16 +9,16 @@ from django.db import IntegrityError, transaction
 from django.db.models import Model
 
 from django_statekit.charts.codecs import ANY_PAYLOAD
-from django_statekit.charts.nodes import Invocation, Join
+from django_statekit.charts.nodes import Invocation, Join, Listener
 from django_statekit.charts.snapshot import JOIN_WAITING, InvocationState, Message, Result
 from django_statekit.columns import digest, new_id
 from django_statekit.conf import options
 from django_statekit.db.querysets import write_database
 from django_statekit.lifecycle import rules
-from django_statekit.lifecycle.functions import invocation_data, output_data
+from django_statekit.lifecycle.functions import invocation_data, output_data, transition_data
 from django_statekit.middleware import Placement, placement
 from django_statekit.retry import as_timedelta
-from django_statekit.tables import Job
+from django_statekit.tables import Entry, Job
 
 from . import job_changes
 from .bound_machine import BoundMachine, machine_of
@@ -162,11 +162,11 @@ def _start(
     return job
 
 
-def _place(row: LockedRow, bound: BoundMachine, job: Job) -> Placement:
+def _place(row: LockedRow, bound: BoundMachine, job: Job, entry: Entry | None = None) -> Placement:
     """Let the job's middleware choose its queue and delay it."""
     function = function_of(bound, job)
     placed = placement(
-        function.middleware, next_call(row.db, bound, job, function, row.instance, row.now)
+        function.middleware, next_call(row.db, bound, job, function, row.instance, row.now, entry)
     )
     job.queue, job.due_at = placed.queue or job.queue, row.now + as_timedelta(placed.delay)
     return placed
@@ -187,13 +187,36 @@ def _outgoing(
     row: LockedRow, bound: BoundMachine, record: StateData, result: Result
 ) -> Iterator[Job]:
     for listener, data in output_data(bound.machine, result):
-        job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
-        job.queue = listener.queue or ""
-        if listener.middleware:
-            _place(row, bound, job)
-        yield job
+        yield _output(row, bound, record, listener, data)
     for message in result.messages:
         yield _message(row, bound, record, _addressed(message))
+
+
+def tell_listeners(
+    row: LockedRow, bound: BoundMachine, record: StateData, entry: Entry, stored_payload: Any
+) -> None:
+    """Give each `on_transition` listener a job."""
+    step = {name: getattr(entry, name) for name in ("version", "source", "target")}
+    heard = transition_data(bound.machine, record.snapshot, entry.event, stored_payload, **step)
+    for listener, data in heard:
+        job = _output(row, bound, record, listener, data, entry)
+        job.position = (record.version + 1) * _PER_STEP - 1
+        row.writes.add_job(job)
+
+
+def _output(
+    row: LockedRow,
+    bound: BoundMachine,
+    record: StateData,
+    listener: Listener,
+    data: dict[str, Any],
+    entry: Entry | None = None,
+) -> Job:
+    job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
+    job.queue = listener.queue or ""
+    if listener.middleware:
+        _place(row, bound, job, entry)
+    return job
 
 
 def _message(row: LockedRow, bound: BoundMachine, record: StateData, data: dict[str, Any]) -> Job:

@@ -6,19 +6,17 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from django.conf import settings
-from django.utils import timezone
-
 from django_statekit import metrics
 from django_statekit.charts import adopt_and_force, limits
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.errors import NeverSettles, Stranded, Unstorable
-from django_statekit.charts.machine import CREATED
+from django_statekit.charts.machine import CREATED, TRANSITION
 from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.snapshot import Result, missing_joins
 from django_statekit.charts.values import conceal, decode
 from django_statekit.columns import new_id
 from django_statekit.db import select_sql
+from django_statekit.db.clock import history_time
 from django_statekit.signals import post_transition, pre_transition
 from django_statekit.tables import Actor, Entry
 
@@ -26,7 +24,7 @@ from .access import NOBODY
 from .baseline import changed_fields
 from .bound_machine import BoundMachine, machines_of
 from .locked_row import LockedRow
-from .new_jobs import update_jobs
+from .new_jobs import tell_listeners, update_jobs
 from .notices import notice_step
 from .save_row import save_step
 from .state_data import StateData, entered_key, to_data
@@ -60,6 +58,8 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
         pre_transition.receivers or post_transition.receivers or metrics.is_collecting()
     ):
         _announce(row, bound, entry)
+    if is_transition and TRANSITION in bound.machine.listeners:
+        tell_listeners(row, bound, after, entry, cause.stored_payload)
     if is_deleted:
         row.records[bound] = after  # An action deleted the row. Its history and outputs remain.
         return entry
@@ -209,12 +209,6 @@ def _entry(
     }
     values["actor_kind"], values["actor_key"], values["actor_label"] = cause.actor
     return Entry.build(row.db, values)
-
-
-def history_time(moment: datetime) -> datetime:
-    if settings.USE_TZ:
-        return moment
-    return timezone.make_naive(moment, timezone.get_default_timezone())
 
 
 def _announce(row: LockedRow, bound: BoundMachine, entry: Entry) -> None:

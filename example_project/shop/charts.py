@@ -1,12 +1,24 @@
-"""An order and its shipments. Each tells the other with `send_to`, so no step holds two locks."""
+"""An order and its shipments. It sends to them with `send_to`, and waits with `Children`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 
 from django.conf import settings
 from pydantic import BaseModel, Field
 
-from django_statekit import Call, Event, Final, History, Invoke, Machine, Refuse, State, Step, To
+from django_statekit import (
+    Call,
+    Children,
+    Event,
+    Final,
+    History,
+    Invoke,
+    Machine,
+    Refuse,
+    State,
+    Step,
+    To,
+)
 from django_statekit.middleware import Logging
 from django_statekit.retry import Exponential, Retry
 
@@ -17,7 +29,6 @@ from . import gateway
 class OrderContext:
     amount: Decimal = Decimal(0)
     charge_id: int | None = None
-    undelivered: list[int] = field(default_factory=list)
 
 
 class Parcel(BaseModel):
@@ -57,8 +68,7 @@ def record_payment(step: Step) -> None:
 
 
 def add_shipment(step: Step) -> None:
-    shipment = step.instance.shipments.create(contents=step.payload.contents)
-    step.context.undelivered.append(shipment.pk)
+    step.instance.shipments.create(contents=step.payload.contents)
 
 
 def dispatch(step: Step) -> None:
@@ -67,16 +77,12 @@ def dispatch(step: Step) -> None:
         step.send_to(shipment, "dispatch")
 
 
-def tick_off(step: Step) -> None:
-    step.context.undelivered.remove(step.payload)
+def has_shipments(step: Step) -> bool:
+    return step.instance.shipments.exists()
 
 
-def none_in_transit(step: Step) -> bool | Refuse:
-    return not step.context.undelivered or Refuse("shipments are still on their way")
-
-
-def all_arrived(step: Step) -> bool:
-    return not step.context.undelivered and step.instance.shipments.exists()
+def is_delivered_by_hand(step: Step) -> bool | Refuse:
+    return not has_shipments(step) or Refuse("shipments are still on their way")
 
 
 order_machine = Machine(
@@ -87,10 +93,7 @@ order_machine = Machine(
         "pack": Event(payload=Parcel, label="Pack a shipment"),
         "ship": Event(payload=Dispatch, permission="shop.ship_order"),
         "bank_confirmed": Event(payload=Transfer, public=False),
-        "shipment_delivered": Event(payload=int, public=False),
     },
-    # At the root, so that a shipment that arrives while the order is on hold counts too.
-    on={"shipment_delivered": To(do=tick_off)},
     states={
         "cart": State(on={"checkout": To("awaiting_payment", guard=has_items, do=fix_amount)}),
         "awaiting_payment": State(
@@ -128,8 +131,8 @@ order_machine = Machine(
                     on={"pack": To(do=add_shipment), "ship": To("shipped", do=dispatch)}
                 ),
                 "shipped": State(
-                    on={"deliver": To("delivered", guard=none_in_transit)},
-                    always=To("delivered", guard=all_arrived),
+                    on={"deliver": To("delivered", guard=is_delivered_by_hand)},
+                    invoke=Children("shipments", on_done=To("delivered", guard=has_shipments)),
                 ),
                 "delivered": Final(),
                 "resume": History(),
@@ -143,17 +146,13 @@ order_machine = Machine(
 )
 
 
-def tell_order(step: Step) -> None:
-    step.send_to(step.instance.order, "shipment_delivered", step.instance.pk)
-
-
 shipment_machine = Machine(
     "shipment",
     initial="packed",
     events={"dispatch": Event(public=False)},
     states={
         "packed": State(on={"dispatch": "in_transit"}),
-        "in_transit": State(on={"deliver": To("delivered", do=tell_order)}),
+        "in_transit": State(on={"deliver": "delivered"}),
         "delivered": Final(),
     },
 )

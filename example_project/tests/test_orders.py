@@ -119,5 +119,5 @@ def test_shipments_that_arrive_together_on_hold_count(clock):
     clock.advance(0)
     assert state(order) == "on_hold"
     order.send("release")
-    assert order.state == "completed"
+    assert order.state_machine.wait_for("completed", timeout=0)
     assert not any(row.state_machine.jobs() for row in [order, *order.shipments.all()])

@@ -119,9 +119,9 @@ def test_prune_stops_at_the_first_entry_that_is_new_enough(statekit):
     assert "Would remove" in statekit("prune", "--older-than", 5, "--dry-run")
     assert Entry.objects.count() == 18
     said = statekit("prune", "--older-than", 5)
-    assert "history entries 12" in said
+    assert "history entries 8" in said
     assert "forgets its idempotency key" in said
-    assert [versions(lamp) for lamp in lamps] == [[3, 4, 5, 6, 7, 8], []]
+    assert [versions(lamp) for lamp in lamps] == [[2, 3, 4, 5, 6, 7, 8], [8]]
     assert lamps[1].send("flip").version == 9
 
 
@@ -130,15 +130,15 @@ def test_an_interrupted_prune_leaves_no_gap():
     for _ in Pruning("default", timezone.now() + DAY).entries():
         left = versions(lamp)
         assert left == list(range(9 - len(left), 9))
-    assert left == []
+    assert left == [8]
 
 
 def test_prune_with_naive_times(statekit, settings):
     settings.USE_TZ, settings.TIME_ZONE = False, "America/Los_Angeles"
-    lamp = flipped("a", 1)
-    Entry.objects.filter(version=1).update(created_at=F("created_at") - DAY / 12)
+    lamp = flipped("a", 3)
+    Entry.objects.filter(version__lte=2).update(created_at=F("created_at") - DAY / 12)
     statekit("prune", older_than=1 / 24)
-    assert versions(lamp) == [2]
+    assert versions(lamp) == [2, 3, 4]
 
 
 def test_prune_removes_only_finished_jobs(statekit, mount):
