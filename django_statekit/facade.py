@@ -16,6 +16,7 @@ from .rows.bound_machine import (
     machine_by_label,
     machine_of,
     machines_of,
+    machines_on,
 )
 from .rows.bulk import BulkResult, send_to_all
 from .rows.locked_row import lock_keys
@@ -50,6 +51,7 @@ __all__ = [
     "machine_by_label",
     "machine_of",
     "machines_of",
+    "machines_on",
     "outside_transaction",
     "own_data",
     "public_events",

@@ -22,11 +22,11 @@ from django_statekit.facade import (
     machines_of,
     send_to_all,
 )
+from django_statekit.forms import EventForm, click_key
 from django_statekit.logs import log_error
 
 from . import formatting, pages
 from .buttons import admin_allows
-from .forms import EventForm
 
 _EXAMPLES = 5
 _CAUSES = 8
@@ -97,7 +97,7 @@ class SendAction:
             self.event,
             form.payload,
             request.user,
-            key=pages.click_key(request),
+            key=click_key(request),
             reason=form.cleaned_data["reason"],
             external=True,
             allows=partial(admin_allows, admin, request, machine.events[self.event]),

@@ -12,9 +12,10 @@ from django.utils.translation import gettext as _
 from django_statekit.charts.adopt_and_force import FORCED
 from django_statekit.charts.definition import Event
 from django_statekit.facade import BoundMachine, access
+from django_statekit.forms import EventForm, ReasonForm
 from django_statekit.machine import Machine
 
-from .forms import EventForm, ForceForm, ReasonForm
+from .forms import ForceForm
 
 
 def admin_allows(admin: "ModelAdmin[Any]", request: HttpRequest, event: Event, row: Model) -> bool:

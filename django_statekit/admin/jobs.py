@@ -35,13 +35,13 @@ from django_statekit.facade import (
     run_of,
     stuck,
 )
+from django_statekit.forms import ReasonForm
 from django_statekit.presentation import may_view
 from django_statekit.tables import Job
 
 from . import formatting, pages
 from .bulk import SkippedRows
 from .counting import CappedCountMixin
-from .forms import ReasonForm
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Job]

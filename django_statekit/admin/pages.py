@@ -1,4 +1,4 @@
-"""What the admin's pages share: links, rendering, and the key against double clicks."""
+"""What the admin's pages share: links and rendering."""
 
 from typing import Any
 
@@ -13,8 +13,6 @@ from django.template.loader import select_template
 from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.crypto import get_random_string
-
-from django_statekit.columns import digest
 
 STYLES = Media(css={"all": ["statekit/admin.css"]})
 CONFIRMED = "_confirmed"
@@ -57,9 +55,3 @@ def extend(response: HttpResponse, template: str, **context: Any) -> None:
         base = select_template([chosen] if isinstance(chosen, str) else chosen)
         response.context_data.update(context, **{f"statekit_base_{template}": base})
         response.template_name = f"statekit/admin/{template}.html"
-
-
-def click_key(request: HttpRequest) -> str:
-    """The same for both requests of a double click, and for no other."""
-    uploads = (f"{upload.name} {upload.size}" for upload in request.FILES.values())  # type: ignore[union-attr]
-    return digest("admin", str(request.user.pk), request.POST.urlencode(), *uploads)

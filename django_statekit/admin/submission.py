@@ -20,6 +20,7 @@ from django_statekit.facade import (
     machines_of,
     write_database,
 )
+from django_statekit.forms import EventForm, click_key
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
 from django_statekit.presentation import may_repeat
@@ -28,8 +29,6 @@ from django_statekit.rejections import BROKEN_RULE, explain
 from . import formatting
 from .buttons import Button, buttons_of, version_name
 from .editing import Editing
-from .forms import EventForm
-from .pages import click_key
 
 PRESSED = "_statekit"
 _EDITABLE = "_statekit_editable"

@@ -16,7 +16,7 @@ from django_statekit.db.querysets import all_rows, among, chunks, distinct_value
 from django_statekit.retry import as_timedelta
 from django_statekit.rows.assignments import assigned_to
 from django_statekit.rows.baseline import is_in, note_saved, note_stored, set_baseline
-from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of
+from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of, machines_on
 from django_statekit.rows.bulk import BulkResult, fit_all, send_to_all
 from django_statekit.rows.notices import notice_departures, relations_of_child
 from django_statekit.rows.relations import Relation
@@ -67,8 +67,7 @@ class StateQuerySet(models.QuerySet[M]):
 
     def assigned_to(self, user: Any, *, event: str | None = None, field: str | None = None) -> Self:
         """Rows whose state handles an event that is assigned to the user, in any machine."""
-        machines = [machine_of(self.model, field)] if field else machines_of(self.model)
-        return assigned_to(self, machines, user, plain(event))
+        return assigned_to(self, machines_on(self.model, field), user, plain(event))
 
     def with_state_at(self, moment: date | models.F, *, field: str | None = None) -> Self:
         """Annotate `state_at`: each row's value at a moment, or None before its history begins."""

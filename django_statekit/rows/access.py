@@ -1,5 +1,6 @@
 """Who may send an event. Python, admin, REST and sockets all ask here."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import Model
@@ -13,6 +14,7 @@ from django_statekit.machine import Machine
 from django_statekit.tables import Actor
 
 from .assignments import is_assigned
+from .bound_machine import BoundMachine
 
 NOBODY = Actor("", "", "")
 _SYSTEM = Actor("system", "", "system")
@@ -20,6 +22,11 @@ _SYSTEM = Actor("system", "", "system")
 
 def public_events(machine: Machine) -> list[str]:
     return [name for name, event in machine.events.items() if event.public]
+
+
+def machine_with(machines: Sequence[BoundMachine], event: str) -> BoundMachine | None:
+    """The machine that an outside caller means by an event's name alone."""
+    return next((bound for bound in machines if event in public_events(bound.machine)), None)
 
 
 def known_event(machine: Machine, event: str, external: bool) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import chain, product
 from operator import and_, or_
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from .bound_machine import BoundMachine
 Rows = TypeVar("Rows", bound=QuerySet[Any])
 
 _NO_ROW = Q(pk__in=[])
+_MOST_ALTERNATIVES = 16
 
 
 class _Keys(Subquery):
@@ -36,15 +38,15 @@ def is_assigned(machine: Machine, event: str, actor: Any, instance: Model) -> bo
         return True
     if instance._state.adding:
         return False
-    rows = _rows(instance._meta.model, machine, event, actor)
-    return rows.using(instance._state.db).filter(pk=instance.pk).exists()
+    row = QuerySet(instance._meta.model, using=instance._state.db).filter(pk=instance.pk)
+    return row.filter(_condition(machine, event, actor)).exists()
 
 
 def assigned_to(
     rows: Rows, machines: Sequence[BoundMachine], actor: Any, event: str | None = None
 ) -> Rows:
     """The rows whose state handles an event, or this one, that is assigned to the actor."""
-    model, sharing_a_rule = rows.model, defaultdict(list)
+    sharing_a_rule = defaultdict(list)
     for bound in machines:
         for name in assigned_events(bound.machine):
             if event in (None, name):
@@ -52,37 +54,60 @@ def assigned_to(
     if event is not None and not sharing_a_rule:
         known = [name for bound in machines for name in assigned_events(bound.machine)]
         raise ValueError(
-            f'{model.__name__} has no event "{event}" that is declared with Event(assigned=...).'
+            f'{rows.model.__name__} has no event "{event}" declared with Event(assigned=...).'
             + suggestion(str(event), known)
         )
-    keys = [
-        _rows(model, bound.machine, names[0], actor).filter(_handles(bound, names)).values("pk")
+    parts = [
+        _matching(rows.model, _handles(bound, names), _condition(bound.machine, names[0], actor))
         for (bound, _), names in sharing_a_rule.items()
     ]
-    if not keys:
-        return rows.none()
-    if len(keys) == 1:
-        return rows.filter(pk__in=keys[0])
-    # A union lets each rule use its own index, where OR would read the whole table.
-    return rows.filter(pk__in=_Keys(keys[0].union(*keys[1:], all=True)))
+    return rows.filter(_in_any(parts)) if parts else rows.none()
 
 
-def _rows(model: type[Model], machine: Machine, event: str, actor: Any) -> QuerySet[Any]:
-    rows = QuerySet(model).order_by()
+def _matching(model: type[Model], states: Q, condition: Q) -> QuerySet[Any]:
+    rows = QuerySet(model).filter(states)
+    if len(alternatives := _alternatives(condition)) > 1:
+        return rows.filter(_in_any(list(map(rows.filter, alternatives)))).filter(condition)
+    return rows.filter(condition)
+
+
+def _in_any(parts: list[QuerySet[Any]]) -> Q:
+    """A union lets each part use its own index, where an OR across tables can use none."""
+    first, *others = (part.order_by().values("pk") for part in parts)
+    return Q(pk__in=_Keys(first.union(*others, all=True)) if others else first)
+
+
+def _alternatives(condition: Any) -> list[Q]:
+    """Conditions without OR that between them cover at least the rows that this one does."""
+    if not isinstance(condition, Q):
+        return [Q(condition)]
+    if condition.negated or condition.connector == Q.XOR or not condition:
+        return [Q()]
+    children = list(map(_alternatives, condition.children))
+    if condition.connector == Q.OR:
+        return list(chain.from_iterable(children))
+    found = [Q()]
+    for child in children:
+        if len(found) * len(child) <= _MOST_ALTERNATIVES:
+            found = [one & other for one, other in product(found, child)]
+    return found
+
+
+def _condition(machine: Machine, event: str, actor: Any) -> Q:
     if actor is SYSTEM:
-        return rows
+        return Q()
     if not _is_active_user(actor):
-        return rows.filter(_NO_ROW)
+        return _NO_ROW
     rule: Any = machine.events[event].assigned
     condition = rule(actor)
     if isinstance(condition, bool):
-        return rows if condition else rows.filter(_NO_ROW)
+        return Q() if condition else _NO_ROW
     if not getattr(condition, "conditional", False):
         raise TypeError(
             f'Machine "{machine.name}": `assigned` of "{event}" returned a '
             f"{type(condition).__name__}. Return a Q, such as Q(owner=user), or True or False."
         )
-    return rows.filter(condition)
+    return Q(condition)
 
 
 def _is_active_user(actor: Any) -> bool:

@@ -90,6 +90,12 @@ def machine_of(model: type[Model], field: str | None = None) -> BoundMachine:
     raise LookupError(f"{model.__name__} has no StateField{named}.{others}")
 
 
+def machines_on(model: type[Model], field: str | None = None) -> list[BoundMachine]:
+    """The machine on the named field, or all of the model's. Raises if there is none."""
+    named = machine_of(model, field)
+    return [named] if field else machines_of(model)
+
+
 def all_machines() -> Iterator[BoundMachine]:
     for model in apps.get_models():
         yield from (bound for bound in machines_of(model) if bound.model is model)

@@ -1,4 +1,6 @@
 from itertools import product
+from operator import and_, or_
+from random import Random
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -58,6 +60,28 @@ def test_the_list_is_one_query_that_repeats_no_row_and_composes(
         assert list(Claim.objects.filter(reviewers=root).assigned_to(ann, **options)) == [claim]
         assert inbox.update(amount=5) == inbox.count() == 1
     assert Claim.objects.assigned_to(ann).send("go", actor=ann).applied == 1
+
+
+def test_any_rule_lists_what_its_plain_filter_does(mount, ann, root):
+    rng, rule = Random(1), None
+    go = {"go": Event(assigned=lambda user: rule)}
+    mount(Machine.from_table("m", "a", [("go", "a", "b")], events=go), Claim)
+    groups = [[], [ann], [root], [ann, root]]
+    for author, reviewers, voters in product([ann, None], groups, groups):
+        row = Claim.objects.create(author=author)
+        row.reviewers.set(reviewers)
+        row.voters.set(voters)
+    leaves = [Q(author=ann), Q(reviewers=ann), Q(reviewers=root), Q(voters=ann), Q(voters=None)]
+
+    def any_rule(depth):
+        if not depth:
+            return ~rng.choice(leaves) if rng.random() < 0.3 else rng.choice(leaves)
+        return rng.choice([and_, or_])(any_rule(depth - 1), any_rule(rng.randrange(depth)))
+
+    for _ in range(40):
+        rule = any_rule(3)
+        expected = list(Claim.objects.filter(rule).distinct())
+        assert list(Claim.objects.assigned_to(ann)) == expected, rule
 
 
 def test_only_assigned_users_and_system_pass(claim, ann, root):
