@@ -2,6 +2,7 @@ from typing import Any
 
 from django.db import migrations, models
 from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.recorder import MigrationRecorder
 
 from django_statekit.maintenance.history_names import note_rename
 from django_statekit.maintenance.state_rename import Rename
@@ -16,19 +17,30 @@ def note_earlier_renames(apps: Any, schema_editor: Any) -> None:
         apps.get_model("django_statekit", name)._base_manager.using(db)
         for name in ("Entry", "RenamedState")
     )
-    applied: Any = loader.applied_migrations
+    applied = _applied_times(loader)
     renames: list[tuple[str, Rename, Any]] = []
-    for key in sorted(applied.keys() & loader.graph.nodes, key=lambda key: applied[key].applied):
-        for operation in loader.graph.nodes[key].operations:  # type: ignore[union-attr]
+    for key in sorted(applied, key=applied.__getitem__):
+        for operation in loader.graph.nodes[key].operations:
             if isinstance(operation, RenameState):
                 model = f"{key[0]}.{operation.model_name.lower()}"
                 label = f"{model}.{operation.field or _only_machine(loader, key, model)}"
-                renames.append((label, Rename(operation.old, operation.new), applied[key].applied))
+                renames.append((label, Rename(operation.old, operation.new), applied[key]))
             elif isinstance(operation, RenameMachine):
                 moved = {operation.old: operation.new}
                 renames = [(moved.get(label, label), *rest) for label, *rest in renames]  # type: ignore[misc]
     for label, rename, before in renames:
         note_rename(entries, names, label, rename, before)
+
+
+def _applied_times(loader: Any) -> dict[tuple[str, str], Any]:
+    """A squashed migration may have no record of its own, or one from long after it ran."""
+    records = MigrationRecorder(loader.connection).applied_migrations()
+    times = {}
+    for key, migration in loader.graph.nodes.items():
+        parts = [records[part] for part in migration.replaces or [key] if part in records]
+        if parts and key in loader.applied_migrations:
+            times[key] = max(record.applied for record in parts)
+    return times
 
 
 def _only_machine(loader: MigrationLoader, key: tuple[str, str], label: str) -> str:
@@ -38,7 +50,7 @@ def _only_machine(loader: MigrationLoader, key: tuple[str, str], label: str) -> 
         model = loader.project_state(key, at_end).models.get((app, name))
         for field_name, field in model.fields.items() if model else ():
             if isinstance(field, StateField):
-                return field_name
+                return str(field_name)
     return ""
 
 

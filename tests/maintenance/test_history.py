@@ -182,6 +182,7 @@ def test_renames_from_before_the_upgrade_count(project):
     )
     project.models(chart.format("status", state="approval"))
     project.manage("migrate", "shop")
+    project.manage("squashmigrations", "shop", "0002", "--no-input")
     project.manage("migrate")
     ask = (
         "import datetime; print(Order.objects.with_state_at(datetime.date(2999, 1, 1))[0].state_at)"
