@@ -1,7 +1,7 @@
 """Finds what a chart can run with but probably does not mean. Any guard may pass."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
 
 from django_statekit.charts.nodes import (
@@ -17,12 +17,13 @@ from django_statekit.charts.nodes import (
 
 
 def lint(chart: Chart, declared_events: Collection[str]) -> list[Finding]:
-    reached = _reachable(chart)
+    reached = _reachable([chart.root])
     found = [
         *chart.tolerated,
         *_unreachable(chart, reached),
         *_dead_ends(chart, reached),
         *_restarted_timers(chart),
+        *_restarted_by_errors(chart),
         *_swallowed(chart),
         *_misspelt_events(chart, declared_events),
         *_done_but_compensated(chart),
@@ -40,10 +41,10 @@ def _takeable(node: Node) -> Iterator[Transition]:
                 break
 
 
-def _reachable(chart: Chart) -> set[Node]:
+def _reachable(start: Iterable[Node]) -> set[Node]:
     reached: set[Node] = set()
     targeted: set[Node] = set()
-    targets = [chart.root]
+    targets = list(start)
     while targets:
         target = targets.pop()
         if target in targeted:
@@ -128,6 +129,33 @@ def _restarted_timers(chart: Chart) -> Iterator[Finding]:
                 "chart written in Python, reenter=True says that this is meant.",
                 node.path,
             )
+
+
+def _restarted_by_errors(chart: Chart) -> Iterator[Finding]:
+    """A deadline that a failed call leads back to. A timer that leads back too is only a pause."""
+    failures = [
+        (call, transition.targets, _reachable(transition.targets))
+        for call in chart.invocations.values()
+        for transition in call.node.on.get(call.error_event, ())
+        if not transition.explicit_reenter
+    ]
+    for timer in chart.timers.values() if failures else ():
+        node = timer.node
+        ways_out = [target for each in node.on.get(timer.event, ()) for target in each.targets]
+        if timer.field or not ways_out or node in _reachable(ways_out):
+            continue
+        ahead = _reachable([node])
+        for call, targets, after_failure in failures:
+            stays = all(each is node or node.contains(each) for each in (call.node, *targets))
+            is_cycle = call.node in ahead and node in after_failure
+            if is_cycle and not stays and not node.can_coexist(call.node):
+                problem = (
+                    f'a failure of "{call.label}" in {call.node} leads back to {node} and restarts '
+                    f'its timer "{timer.label}". Put the timer on a parent of both states. In a '
+                    "chart written in Python, reenter=True on the on_error says that this is meant."
+                )
+                yield Finding("timer_restarted", problem, node.path)
+                break
 
 
 def _length(timer: Timer) -> float:

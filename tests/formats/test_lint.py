@@ -25,9 +25,14 @@ def box(x, **options):
     return State(initial="x", states={"x": x}, **options)
 
 
-@pytest.mark.parametrize("machine", [order, microwave], ids=repr)
-def test_a_sound_chart_has_no_findings(machine):
-    assert machine.lint() == []
+def test_a_sound_chart_has_no_findings():
+    assert microwave.lint() == []
+
+
+def test_a_declined_card_that_restarts_the_deadline_is_an_orders_only_finding():
+    [finding] = order.lint()
+    assert (finding.code, finding.state) == ("timer_restarted", "awaiting_payment")
+    assert '"charge_card" in state "charging" leads back' in finding.message
 
 
 def test_only_the_outermost_unreachable_states_are_named():
@@ -69,6 +74,30 @@ def test_another_region_can_be_the_way_out():
 )
 def test_a_timer_that_keeps_being_restarted(state, restarts):
     assert findings(a=state) == [("timer_restarted", "a")] * restarts
+
+
+def charging(on_error, **options):
+    return State(invoke=Invoke(print, on_done="#end", on_error=on_error), **options)
+
+
+DUE = State(on={"pay": "b"}, after={60: "#end"})
+
+
+@pytest.mark.parametrize(
+    ("states", "restarts"),
+    [
+        ({"a": DUE, "b": charging("a")}, True),
+        ({"a": DUE, "b": charging("c"), "c": State(on={"retry": "a"})}, True),
+        ({"a": charging("b", after={60: "end"}), "b": State(after={1: "a"})}, True),
+        ({"a": DUE, "b": charging(To("a", reenter=True))}, False),
+        ({"a": DUE, "b": charging("end", on={"back": "a"})}, False),
+        ({"a": State(on={"pay": "b"}, after={At("due"): "end"}), "b": charging("a")}, False),
+        ({"a": State(on={"now": "b"}, after={1: "b"}), "b": charging("a")}, False),
+        ({"a": box(charging("x"), after={60: "end"})}, False),
+    ],
+)
+def test_a_deadline_that_a_failure_leads_back_to(states, restarts):
+    assert findings(**states) == [("timer_restarted", "a")] * restarts
 
 
 @pytest.mark.parametrize(
