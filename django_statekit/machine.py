@@ -77,7 +77,8 @@ class Machine(BaseMachine):
     def xstate_options(self) -> dict[str, Any]:
         """What JSON cannot hold, as the keyword arguments that read `to_xstate()` back."""
         implementations = Writer(self.chart, None).implementations()
-        return {**implementations, "context": self.declared_context, "events": self.events}
+        declared = {"context": self.declared_context, "events": self.events}
+        return {**implementations, **declared, "version": 5}
 
     def lint(self) -> list[Finding]:
         """What the chart can run with, but probably does not mean."""

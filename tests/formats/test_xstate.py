@@ -211,7 +211,7 @@ def test_a_null_transition_hides_the_event_from_ancestors():
 @pytest.mark.parametrize(
     ("transition", "root", "version", "actions"),
     [
-        ("a", {}, None, []),
+        ("a", {}, 5, []),
         ("a", {}, 4, ["out", "in"]),
         ("a", {"predictableActionArguments": True}, None, ["out", "in"]),
         ("a", {"predictableActionArguments": True}, 5, []),
@@ -224,6 +224,27 @@ def test_a_null_transition_hides_the_event_from_ancestors():
 def test_a_self_transition_follows_its_version(transition, root, version, actions):
     config = chart({"entry": "in", "exit": "out", "on": {"go": transition}}, **root)
     assert run(config, "go", version=version, guards={"yes": lambda step: True})[1] == actions
+
+
+@pytest.mark.parametrize(
+    ("a", "differs"),
+    [
+        ({"entry": "in", "on": {"go": "a"}}, True),
+        ({"initial": "x", "states": {"x": {"entry": "in"}}, "on": {"go": ".x"}}, True),
+        ({"type": "parallel", "states": {"x": {}, "y": {}}, "on": {"go": ".x"}}, True),
+        ({"on": {"go": "a"}}, False),
+        ({"entry": "in", "on": {"go": "b"}}, False),
+        ({"entry": "in", "initial": "x", "states": {"x": {}}, "on": {"go": ".x"}}, False),
+    ],
+)
+def test_a_config_must_name_its_version_only_if_that_matters(a, differs):
+    found = Machine.from_xstate(chart(a), strict=False).lint()
+    assert ("no_version" in [finding.code for finding in found]) == differs
+    if differs:
+        with pytest.raises(ChartError, match=r'"a" for "go" runs differently.* Pass version=4'):
+            run(chart(a))
+    else:
+        assert run(chart(a), "go", version=4) == run(chart(a), "go")
 
 
 def test_version_4_spellings():

@@ -85,7 +85,7 @@ class Reader:
         states = self.tree.states.values()
         self.handlers = {state: self._handlers(state) for state in states}
         parts = [part for s in states for part in (s.config, *self.handlers[s].branches())]
-        self.version_4 = version == 4 if version else version4.is_version_4(parts)
+        self.version = version or version4.guess_version(parts)
 
     def root_options(self) -> dict[str, Any]:
         """Keyword arguments for `Machine`."""
@@ -320,7 +320,9 @@ class Reader:
             tested = self.tree.states_in(base, config["in"], f"{state} tests for")
             guards.append(self.implementations.state_in(tested))
         reenter = self._reenters(config, where)
-        if self.version_4:
+        if self.version is None and targets:
+            self._require_version(state, targets, config, where)
+        if self.version == 4:
             is_version_4 = bool(targets) and version4.may_keep_states(state, targets, reenter)
         else:
             is_version_4 = config.get("meta") == version4.VERSION_4_META
@@ -340,10 +342,20 @@ class Reader:
             if reenter is internal:
                 self.fail(f'"reenter" and "internal" disagree in {where}. Keep one.')
             return not internal
-        if reenter is not None or not self.version_4:
+        if reenter is not None or self.version != 4:
             return bool(reenter)
-        targets = listed(config.get("target") or ())
-        return bool(targets) and not any(target.startswith(".") for target in targets)
+        return version4.reenters_by_default(listed(config.get("target") or ()))
+
+    def _require_version(
+        self, state: StateConfig, targets: list[StateConfig], config: Mapping[str, Any], where: str
+    ) -> None:
+        reenter = version4.reenters_by_default(listed(config["target"]))
+        if version4.may_differ(state, targets, reenter):
+            problem = (
+                f"{where} runs differently in XState 4 and 5, and nothing in the config says "
+                "which it is for. Pass version=4 or version=5."
+            )
+            self._fail_or_warn("no_version", state, problem)
 
 
 def _paths(states: list[StateConfig]) -> list[str] | None:

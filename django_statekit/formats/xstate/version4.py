@@ -1,6 +1,6 @@
 """Where XState 4 reads a config differently from XState 5."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -16,11 +16,38 @@ _ONLY_IN_5 = {"guard", "reenter", "types"}
 VERSION_4_META = {"semantics": "xstate4"}
 
 
-def is_version_4(states_and_transitions: list[Mapping[str, Any]]) -> bool:
+def guess_version(states_and_transitions: list[Mapping[str, Any]]) -> int | None:
+    """None if nothing in the config tells."""
     keys = {key for config in states_and_transitions for key in config}
+    if keys & _ONLY_IN_5:
+        return 5
     handlers = (config.get("on") for config in states_and_transitions)
     eventless = any(isinstance(on, Mapping) and "" in on for on in handlers)
-    return (eventless or bool(keys & _ONLY_IN_4)) and not keys & _ONLY_IN_5
+    return 4 if eventless or keys & _ONLY_IN_4 else None
+
+
+def reenters_by_default(targets: Sequence[str]) -> bool:
+    return bool(targets) and not any(target.startswith(".") for target in targets)
+
+
+def may_differ(source: StateConfig, targets: list[StateConfig], reenter: bool) -> bool:
+    """Whether the versions could be seen to differ. `reenter` is what XState 4 would do."""
+    if may_keep_states(source, targets, reenter=True):
+        return True
+    if not all(source in _lineage(target) for target in targets):
+        return False
+    if reenter:
+        return _has_work(source)
+    between = [s for target in targets for s in _lineage(target) if source in _lineage(s.parent)]
+    return any(map(_has_work, between)) or any(map(_has_work_below, targets))
+
+
+def _has_work(state: StateConfig) -> bool:
+    return any(map(state.config.get, ("entry", "exit", "after", "invoke")))
+
+
+def _has_work_below(state: StateConfig) -> bool:
+    return any(_has_work(child) or _has_work_below(child) for child in state.children.values())
 
 
 def may_keep_states(source: StateConfig, targets: list[StateConfig], reenter: bool) -> bool:
