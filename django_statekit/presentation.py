@@ -38,6 +38,7 @@ class HistoryEntry(TypedDict):
     created_at: str
     attempts: NotRequired[int]
     outcome: NotRequired[str]
+    deferred: NotRequired[bool]
     payload: NotRequired[Any]
 
 
@@ -102,6 +103,8 @@ def show_entry(machine: Machine, entry: Entry, payloads: bool | Collection[str])
     }
     if entry.attempts is not None:
         shown["attempts"] = entry.attempts
+    if entry.deferred:
+        shown["deferred"] = True
     if entry.outcome:
         shown["outcome"] = entry.outcome
     if is_listed(

@@ -1,5 +1,6 @@
 """The transition signals are sent by the row's class, with `instance`, `field`, `entry`,
-`event`, `source` and `target`. Creating or adopting a row is no transition, nor is a compensation.
+`event`, `source` and `target`. Creating or adopting a row is no transition, nor is a compensation,
+nor deferring or dropping an event.
 """
 
 from django.db.models.signals import ModelSignal
@@ -10,5 +11,5 @@ pre_transition = ModelSignal(use_caching=True)
 post_transition = ModelSignal(use_caching=True)
 """Sent after the commit. A crash can lose it, so work that must happen belongs in an output."""
 
-compensation_recorded = ModelSignal(use_caching=True)
-"""For sockets, which show every history entry. Sent with `instance`, `field` and `entry`."""
+entry_recorded = ModelSignal(use_caching=True)
+"""For sockets: an entry that is no transition. Sent with `instance`, `field` and `entry`."""

@@ -2,27 +2,17 @@
 
 from datetime import datetime
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from django.db import models
 from django.db.models.base import ModelState
 from django.utils.translation import gettext_lazy as _
 
+from .charts.actors import Actor as Actor
 from .columns import UTCField, ValueField, new_id
 from .lifecycle.phases import JobState
 
 _state_columns = attrgetter(*JobState._fields)
-
-
-class Actor(NamedTuple):
-    """Who sent an event, kept as text so that history outlives the account."""
-
-    kind: str  # a model's label, "system", "anonymous" or "name"
-    key: str
-    label: str
-
-    def __str__(self) -> str:
-        return self.label
 
 
 class OfRow(models.Model):
@@ -69,6 +59,8 @@ class Entry(OfRow):
     stayed = models.FloatField(null=True, blank=True)  # seconds in `source`, if this step left it
     # For a call's result, error or compensation. A positive type would add a table-scanning CHECK.
     attempts = models.IntegerField(_("attempts"), null=True, blank=True)
+    # The event was stored for later. Nullable, so that SQLite adds it without copying the table.
+    deferred = models.BooleanField(_("deferred"), null=True, default=False, db_default=False)
     created_at = models.DateTimeField(_("time"))
 
     replayed = False
@@ -130,6 +122,7 @@ class Job(OfRow):
         MESSAGE = "message", _("message")
         JOIN = "join", _("join")
         NOTICE = "notice", _("notice")
+        EVENT = "event", _("deferred event")
 
     class Status(models.TextChoices):
         PENDING = "pending", _("pending")

@@ -114,13 +114,15 @@ class SendAction:
             result.refused.clear()
             result.failed.clear()
 
-        applied = send_to_all(rows, send_request, note_skipped).applied
+        result = send_to_all(rows, send_request, note_skipped)
+        applied = result.applied - result.deferred
         said = {"event": label, "count": applied, "rows": model_ngettext(admin.opts, applied)}
-        admin.message_user(
-            request,
-            _("“%(event)s” was applied to %(count)d %(rows)s.") % said,
-            messages.SUCCESS if applied else messages.WARNING,
-        )
+        if applied or not result.deferred:
+            text = _("“%(event)s” was applied to %(count)d %(rows)s.") % said
+            admin.message_user(request, text, messages.SUCCESS if applied else messages.WARNING)
+        if count := result.deferred:
+            said.update(count=count, rows=model_ngettext(admin.opts, count))
+            admin.message_user(request, _("“%(event)s” was deferred by %(count)d %(rows)s.") % said)
         skipped.report(admin, request)
         return None
 
@@ -132,6 +134,7 @@ def _cause(refusal: EventRefused) -> str:
     causes = {
         "wrong_state": _("Their state does not accept this event."),
         "guard_failed": _("A guard refused it."),
+        "too_many_deferred": _("Too many deferred events already wait."),
         "not_permitted": _("You do not have permission."),
     }
     return formatting.first_line(refusal.reason or causes.get(refusal.code, str(refusal)))

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_statekit.charts.adopt_and_force import ADOPTED, FORCED
-from django_statekit.charts.machine import CREATED
+from django_statekit.charts.machine import CREATED, DROPPED
 from django_statekit.facade import DISCARDED, RETRIED
 from django_statekit.lifecycle.steps import abandoned_event, compensation_event
 from django_statekit.machine import Machine
@@ -23,6 +23,7 @@ def event_labels(machine: Machine) -> dict[str, str]:
         CREATED: _("Created"),
         ADOPTED: _("Adopted"),
         FORCED: _("Forced"),
+        DROPPED: _("Deferred event dropped"),
         RETRIED: _("Job retried"),
         DISCARDED: _("Job discarded"),
     }
@@ -41,6 +42,10 @@ def event_labels(machine: Machine) -> dict[str, str]:
 def entry_label(entry: Entry, labels: dict[str, str]) -> str:
     """The event's label, with how a compensation ended and how many attempts a call took."""
     label = labels.get(entry.event, entry.event)
+    if entry.deferred:
+        label = _("%s (deferred)") % label
+    if entry.event == DROPPED and entry.payload:
+        label = _("%s (dropped)") % labels.get(entry.payload["event"], entry.payload["event"])
     if entry.outcome == "unknown":
         label = _("%s may have succeeded") % label
     elif entry.outcome:
@@ -53,7 +58,7 @@ def entry_label(entry: Entry, labels: dict[str, str]) -> str:
 
 def job_name(job: Job) -> str:
     """Without the path of the state that it belongs to."""
-    belongs_to_state = job.kind not in (Job.Kind.OUTPUT, Job.Kind.MESSAGE)
+    belongs_to_state = job.kind not in (Job.Kind.OUTPUT, Job.Kind.MESSAGE, Job.Kind.EVENT)
     return job.name.split("|", 1)[-1] if belongs_to_state else job.name
 
 

@@ -91,6 +91,11 @@ class Panel:
                 )
         return offers
 
+    def deferred(self) -> list[str]:
+        labels = formatting.event_labels(self.bound.machine)
+        waiting = [] if self.problem else self.handle.deferred()
+        return [labels.get(each.event, each.event) for each in waiting]
+
     def _handles(self, event: str) -> bool:
         configuration = None if self.problem else self.configuration
         return bool(configuration and configuration.choices_for(event))

@@ -63,6 +63,7 @@ class Submission:
         self.admin, self.request = editing.admin, editing.request
         self.handle = Handle(button.bound, row)
         self.form = button.form(self.request.POST)
+        self.is_deferred = False
         self.has_form = _EDITABLE in self.request.POST
         self.request.statekit_submission = self  # type: ignore[attr-defined]
 
@@ -155,7 +156,7 @@ class Submission:
         try:
             if isinstance(form, EventForm):
                 # No row is at version -1, so a stale page can only replay its own double click.
-                self.handle.send(
+                entry = self.handle.send(
                     form.event,
                     form.payload,
                     actor=actor,
@@ -164,6 +165,7 @@ class Submission:
                     version=None if is_current else -1,
                     external=True,
                 )
+                self.is_deferred = bool(entry and entry.deferred)
             elif is_current:
                 self.handle.force(form.cleaned_data["state"], actor=actor, reason=reason)
             else:
@@ -193,6 +195,8 @@ class Submission:
         admin, request, handle = self.admin, self.request, self.handle
         said = {"event": self.button.label, "state": handle.machine.label(handle.value)}
         text = _("“%(event)s” was applied. The state is now “%(state)s”.")
+        if self.is_deferred:
+            text = _("“%(event)s” was deferred. It waits until “%(state)s” can take it or is left.")
         admin.message_user(request, text % said, messages.SUCCESS)
         if not admin.get_queryset(request).filter(pk=handle.instance.pk).exists():
             # The event has moved the row out of what this admin shows.

@@ -2,7 +2,7 @@
 
 import inspect
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from datetime import timedelta
 from functools import partial
 from itertools import pairwise
@@ -213,6 +213,16 @@ class _Compiler:
             node.on[event] = node.on.get(event, ()) + own
         node.wildcards = tuple(sorted(filter(is_wildcard, node.on), key=len, reverse=True))
         node.always = self.transitions(node, "", "its always", definition.always)
+        node.deferred = self.deferred(node, definition.defer)
+
+    def deferred(self, node: Node, written: Any) -> tuple[str, ...]:
+        events = sorted(written, key=str) if isinstance(written, Set) else listed(written)
+        for event in map(plain, events):
+            if problem := name_problem(event):
+                self.fail(f"the name of an event in `defer` of {node} {problem}")
+            if event.startswith(INTERNAL):
+                self.fail(f'{node} defers "{event}", but timers and results cannot be deferred.')
+        return tuple(map(plain, events))
 
     def link_initial(self, node: Node, definition: State) -> None:
         if node.kind != "compound":

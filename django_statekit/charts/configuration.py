@@ -84,9 +84,10 @@ class Configurations:
 class Choices:
     """For each leaf, the transitions to try in turn: its own, then its ancestors'."""
 
-    __slots__ = ("chains", "only", "unguarded")
+    __slots__ = ("chains", "is_deferred", "only", "unguarded")
 
-    def __init__(self, chains: Iterable[tuple[Transition, ...]]) -> None:
+    def __init__(self, chains: Iterable[tuple[Transition, ...]], is_deferred: bool) -> None:
+        self.is_deferred = is_deferred  # the event is stored if no transition takes it
         self.chains = tuple(chains)
         self.only = self.chains[0] if len(self.chains) == 1 else None
         first = tuple(dict.fromkeys(chain[0] for chain in self.chains))
@@ -114,6 +115,7 @@ class Configuration:
         self.plans: dict[tuple[Transition, ...], Plan] = {}
         self.choices: dict[str, Choices] = {}
         self._handlers: dict[str, list[Node]] | None = None
+        self._deferring = () if self.done else tuple(node for node in self.nodes if node.deferred)
 
     def inside(self, node: Node) -> tuple[Node, ...]:
         """The active proper descendants of a state."""
@@ -123,9 +125,13 @@ class Configuration:
     def choices_for(self, event: str) -> Choices:
         if (known := self.choices.get(event)) is not None:
             return known
+        deferring = [node for node in self._deferring if node.defers(event)]
+        # A state that defers an event hides it from its ancestors.
+        hidden = {above for node in deferring for above in node.ancestors()}
         own = {
             node: node.always if event == ALWAYS else node.candidates(event)
             for node in self._possible_handlers(event)
+            if node not in hidden
         }
         below = {node for top in own if own[top] for node in (top, *self.inside(top))}
         chains = dict.fromkeys(
@@ -133,7 +139,7 @@ class Configuration:
             for leaf in sorted(below, key=_document_order)
             if not leaf.children
         )
-        _cache(self.choices, event, found := Choices(chains))
+        _cache(self.choices, event, found := Choices(chains, bool(deferring)))
         return found
 
     def _possible_handlers(self, event: str) -> Sequence[Node]:

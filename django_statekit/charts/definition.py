@@ -164,6 +164,7 @@ class State(BaseState):
     on: Mapping[Any, Transitions] = field(default_factory=dict)
     after: Mapping[Any, Transitions] = field(default_factory=dict)
     always: Transitions = ()
+    defer: str | Sequence[str] = ()  # events to keep until a later state can take them
     invoke: Invoke | Children | Sequence[Invoke | Children] = ()
     initial: str | None = None
     states: Mapping[Any, BaseState | History] = field(default_factory=dict)

@@ -13,6 +13,7 @@ Code = Literal[
     "invalid_payload",
     "version_conflict",
     "key_reused",
+    "too_many_deferred",
 ]
 
 

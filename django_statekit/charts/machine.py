@@ -12,13 +12,14 @@ from pydantic import ValidationError
 from django_statekit.middleware import Call, Middleware, check_middleware
 from django_statekit.retry import Retry, as_timedelta
 
-from . import refusals
+from . import limits, refusals
+from .actors import as_sent
 from .codecs import ANY_PAYLOAD, payload_codec
 from .compiler import compile_chart, is_async
 from .configuration import Configurations, entry_plan
 from .definition import DEFAULT_RETRY, DEFAULT_TIMEOUT, SYSTEM, Event, Parallel, State
-from .errors import ChartError, EventRefused, Unstorable, suggestion
-from .macrostep import GuardDryRun, Macrostep
+from .errors import ChartError, EventRefused, NeverSettles, Unstorable, suggestion
+from .macrostep import GuardDryRun, Macrostep, list_work
 from .names import function_name, humanize, name_problem, plain
 from .nodes import INTERNAL, Listener, is_wildcard, wildcard_matches
 from .snapshot import JOIN_DONE, Result, Snapshot
@@ -27,6 +28,7 @@ ListenerT = TypeVar("ListenerT", bound=Callable[[Call], Any])
 
 CREATED = f"{INTERNAL}create"
 TRANSITION = f"{INTERNAL}transition"  # what the listeners of every step are registered under
+DROPPED = f"{INTERNAL}drop"
 
 
 class BaseMachine:
@@ -57,6 +59,7 @@ class BaseMachine:
         self.context_codec = self.chart.context_codec
         keys = {k: None for node in self.chart.nodes.values() for k in node.on}
         self.wildcards = [key for key in keys if is_wildcard(key)]
+        keys |= {k: None for node in self.chart.nodes.values() for k in node.deferred}
         named = [key for key in keys if not (is_wildcard(key) or key.startswith(INTERNAL))]
         self.events = self._declare(named, events or {})
         self.declared_events = frozenset(map(plain, events or ()))
@@ -198,7 +201,7 @@ class BaseMachine:
 
     def start(self, *, instance: Any = None, now: datetime | None = None) -> Result:
         initial = self.configurations.initial
-        blank = Snapshot(initial, self.context_codec.load(None), {}, {}, {}, None, {})
+        blank = Snapshot(initial, self.context_codec.load(None), {}, {}, {}, None, {}, ())
         step = Macrostep(self, blank, CREATED, None, None, instance, None, now)
         step.follow(entry_plan(initial, initial.nodes))
         step.settle()
@@ -213,12 +216,68 @@ class BaseMachine:
         instance: Any = None,
         actor: Any = None,
         now: datetime | None = None,
+        release: bool = True,
     ) -> Result:
-        """Apply an event, or raise `EventRefused`. The caller checks permissions."""
+        """Apply an event, or raise `EventRefused`. The caller checks permissions.
+
+        The result includes the deferred events that this releases, unless the caller wants to
+        `release` each as a step of its own.
+        """
         if payload is None and type(event) is str and self._payloads.get(event) is ANY_PAYLOAD:
-            return self.apply(snapshot, event, None, None, instance, actor, now)
-        event = self.known_event(event)
-        return self.apply(snapshot, event, *self.parse(event, payload), instance, actor, now)
+            result = self.apply(snapshot, event, None, None, instance, actor, now)
+        else:
+            event = self.known_event(event)
+            result = self.apply(snapshot, event, *self.parse(event, payload), instance, actor, now)
+        if result.snapshot.deferred and release and not result.deferred:
+            self._add_released(result, instance, now)
+            list_work(result, snapshot)
+        return result
+
+    def _add_released(self, result: Result, instance: Any, now: datetime | None) -> None:
+        def release(index: int) -> bool:
+            actor = as_sent(result.snapshot.deferred[index].actor)
+            if (later := self.release(result.snapshot, index, instance, actor, now)) is None:
+                return False
+            result.snapshot = later.snapshot
+            for part in ("outputs", "messages", "entered", "kept"):
+                setattr(result, part, [*getattr(result, part), *getattr(later, part)])
+            return True
+
+        self.release_all(lambda: result.snapshot, release)
+
+    def release_all(self, current: Callable[[], Snapshot], release: Callable[[int], bool]) -> None:
+        """Offer deferred events to `release` by index, oldest first, until all that are left wait.
+
+        It answers whether the event has left the `current` snapshot.
+        """
+        start = steps = 0
+        while (index := current().next_to_release(start)) is not None:
+            if not release(index):
+                start = index + 1
+                continue
+            start, steps = 0, steps + 1
+            if steps > limits.STEPS_PER_EVENT:
+                raise NeverSettles(
+                    f'Machine "{self.name}" did not settle within {limits.STEPS_PER_EVENT} steps: '
+                    f'its deferred events keep raising more, now in "{current().value}". Add a '
+                    "guard to the one that loops."
+                )
+
+    def release(
+        self, snapshot: Snapshot, index: int, instance: Any, actor: Any, now: datetime | None
+    ) -> Result | None:
+        """Apply or drop one of a snapshot's deferred events. None if it is still deferred."""
+        event, stored = snapshot.deferred[index][:2]
+        rest, payload = snapshot.without_deferred(index), self.load_payload(event, stored)
+        step = Macrostep(self, rest, event, payload, stored, instance, actor, now)
+        if selected := step.select(event):
+            step.take(selected)
+            step.settle()
+            return step.result()
+        if snapshot.configuration.choices_for(event).is_deferred:
+            return None
+        refusal = refusals.not_taken(self.events, snapshot, event, instance, step.refusal)
+        return Result(rest, handled=False, refusal=refusal)
 
     def apply(
         self,
@@ -234,6 +293,10 @@ class BaseMachine:
         step = Macrostep(self, snapshot, event, payload, stored, instance, actor, now)
         selected = step.select(event)
         if not selected:
+            if step.defer():
+                result = step.result(handled=False)
+                result.deferred = True
+                return result
             raise refusals.not_taken(self.events, snapshot, event, instance, step.refusal)
         step.take(selected)
         step.settle()
@@ -261,6 +324,8 @@ class BaseMachine:
         step = GuardDryRun(self, snapshot, event, value, stored, instance, actor, now)
         if step.might_select(event):
             return None
+        if snapshot.configuration.choices_for(event).is_deferred:
+            return refusals.no_room(self.name, snapshot.deferred, event, stored, instance)
         return refusals.not_taken(self.events, snapshot, event, instance, step.refusal)
 
     def fire(

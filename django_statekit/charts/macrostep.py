@@ -8,7 +8,7 @@ from copy import deepcopy
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from . import limits
+from . import limits, refusals
 from .codecs import ANY_PAYLOAD, ContextCodec
 from .configuration import ALWAYS, Configuration, Plan
 from .definition import At, Every, Guard
@@ -17,6 +17,7 @@ from .names import name_problem, plain
 from .nodes import Invocation, Join, Node, Timer, Transition, owner_of
 from .snapshot import (
     JOIN_WAITING,
+    DeferredEvent,
     InvocationState,
     Message,
     Output,
@@ -61,6 +62,7 @@ class Macrostep(Step):
         "_before",
         "_configuration",
         "_context",
+        "_deferred",
         "_entered",
         "_history",
         "_machine",
@@ -103,6 +105,7 @@ class Macrostep(Step):
         self._stored_payload = stored_payload
         self._now = now
         self._history = snapshot.history
+        self._deferred = snapshot.deferred
         self._entered: Sequence[Node] = ()
         self._sends = 0
         # Most steps need none of these, so each is made on first use.
@@ -214,6 +217,16 @@ class Macrostep(Step):
             self.refusal = answer
         return False
 
+    def defer(self) -> bool:
+        """Store the event, which no transition has taken, if an active state defers it."""
+        if not self._configuration.choices_for(self.event).is_deferred:
+            return False
+        name, event, stored = self._machine.name, self.event, self._stored_payload
+        if refusal := refusals.no_room(name, self._deferred, event, stored, self.instance):
+            raise refusal
+        self._deferred += (DeferredEvent(event, stored, self.actor, "", self.now),)
+        return True
+
     def take(self, selected: tuple[Transition, ...]) -> None:
         source = self._configuration
         self.follow(source.plans.get(selected) or source.plan(selected, self._history))
@@ -264,6 +277,7 @@ class Macrostep(Step):
                     break
                 self.event, self._payload, self._stored_payload = self._raised.popleft()
                 if not (selected := self.select(self.event)):
+                    self.defer()
                     continue
             self.take(selected)
             visited.append(self._configuration)
@@ -443,18 +457,25 @@ class Macrostep(Step):
             work.invocations,
             self._unknown,
             work.ticks,
+            self._deferred,
         )
         outputs, messages = self._outputs or (), self._messages or ()
         result = Result(after, (), (), (), outputs, messages, self._entered, handled)
         if self._work:
-            old_timers = _not_in(before.timers, work.timers)
-            result.stopped = [name for name, timer in old_timers if timer.pending]
-            result.stopped += [name for name, _ in _not_in(before.invocations, work.invocations)]
-            new_timers = _not_in(work.timers, before.timers)
-            result.timers = [(name, timer.pending) for name, timer in new_timers if timer.pending]
-            result.invocations = _not_in(work.invocations, before.invocations)
+            list_work(result, before)
             result.kept = self._work.kept
         return result
+
+
+def list_work(result: Result, before: Snapshot) -> None:
+    """Fill in the timers and invocations that a result stops and starts."""
+    after = result.snapshot
+    old_timers = _not_in(before.timers, after.timers)
+    result.stopped = [name for name, timer in old_timers if timer.pending]
+    result.stopped += [name for name, _ in _not_in(before.invocations, after.invocations)]
+    new_timers = _not_in(after.timers, before.timers)
+    result.timers = [(name, timer.pending) for name, timer in new_timers if timer.pending]
+    result.invocations = _not_in(after.invocations, before.invocations)
 
 
 def _not_in(work: Mapping[str, T], other: Mapping[str, T]) -> list[tuple[str, T]]:

@@ -53,6 +53,7 @@ class Node:
     on: dict[str, tuple[Transition, ...]] = field(default_factory=dict)  # internal events too
     wildcards: tuple[str, ...] = ()  # keys of `on`, longest first
     always: tuple[Transition, ...] = ()
+    deferred: tuple[str, ...] = ()  # names and wildcards
     timers: tuple[Timer, ...] = ()
     invocations: tuple[Invocation, ...] = ()
     joins: tuple[Join, ...] = ()
@@ -85,6 +86,11 @@ class Node:
         for branches in (*self.on.values(), self.always):
             yield from branches
 
+    def defers(self, event: str) -> bool:
+        if not event or event.startswith(INTERNAL):
+            return False
+        return any(names_event(descriptor, event) for descriptor in self.deferred)
+
     def candidates(self, event: str) -> tuple[Transition, ...]:
         """This state's transitions for an event, in the order in which they are tried."""
         found = self.on.get(event, ())
@@ -100,6 +106,10 @@ def is_wildcard(descriptor: str) -> bool:
 
 def wildcard_matches(wildcard: str, event: str) -> bool:
     return f"{event}.".startswith(wildcard[:-1])
+
+
+def names_event(descriptor: str, event: str) -> bool:
+    return wildcard_matches(descriptor, event) if is_wildcard(descriptor) else descriptor == event
 
 
 @dataclass(eq=False, slots=True)

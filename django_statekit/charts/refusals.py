@@ -1,6 +1,7 @@
 """The wording of the refusals that a chart gives."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,7 +10,7 @@ from . import limits
 from .codecs import describe, errors_by_field
 from .definition import Event
 from .errors import EventRefused, Unstorable, suggestion
-from .snapshot import Snapshot
+from .snapshot import DeferredEvent, Snapshot
 from .step import Refuse
 from .values import scrub
 
@@ -31,6 +32,23 @@ def invalid_payload(event: str, error: ValidationError | Unstorable) -> EventRef
     errors = errors_by_field(error) if isinstance(error, ValidationError) else {"": [str(error)]}
     message = f'The payload of "{event}" is not valid: {describe(errors)}'
     return EventRefused(message, "invalid_payload", errors=errors)
+
+
+def no_room(
+    machine: str, waiting: Sequence[DeferredEvent], event: str, stored: Any, instance: Any
+) -> EventRefused | None:
+    """Why one more event cannot be deferred, if it cannot."""
+    if len(waiting) >= limits.DEFERRED_EVENTS:
+        problem = f"{limits.DEFERRED_EVENTS} events already wait, which is the limit"
+    elif len(json.dumps([stored, *(each.payload for each in waiting)])) > limits.DEFERRED_SIZE:
+        problem = f"the waiting payloads would pass the limit of {limits.DEFERRED_SIZE >> 20} MiB"
+    else:
+        return None
+    return EventRefused(
+        f'{subject(machine, instance)} cannot defer "{event}": {problem}. Send it again once the '
+        "state has changed.",
+        "too_many_deferred",
+    )
 
 
 def not_taken(

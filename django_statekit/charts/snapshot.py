@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .configuration import Configuration, HistoryValues
 from .context_keys import Record
-from .errors import suggestion
+from .errors import EventRefused, suggestion
 from .names import plain
 from .nodes import Chart, Join, Node
 
@@ -58,6 +58,16 @@ def missing_joins(snapshot: Snapshot) -> list[Join]:
     return [join for join in joins if join.name not in snapshot.invocations]
 
 
+class DeferredEvent(NamedTuple):
+    """`payload` is in its stored form. `actor` is an `Actor` once it has been stored."""
+
+    event: str
+    payload: Any
+    actor: Any
+    reason: str
+    created_at: datetime
+
+
 class Output(NamedTuple):
     name: str
     payload: Any
@@ -83,7 +93,16 @@ class Snapshot:
     Two are equal if their states, context and history memory are, whatever their timers' times.
     """
 
-    __slots__ = ("configuration", "context", "history", "invocations", "ticks", "timers", "unknown")
+    __slots__ = (
+        "configuration",
+        "context",
+        "deferred",
+        "history",
+        "invocations",
+        "ticks",
+        "timers",
+        "unknown",
+    )
 
     def __init__(
         self,
@@ -94,6 +113,7 @@ class Snapshot:
         invocations: Mapping[str, InvocationState],
         unknown: Unknown | None,
         ticks: Mapping[str, TickState],
+        deferred: tuple[DeferredEvent, ...],
     ) -> None:
         self.configuration = configuration
         self.context = context
@@ -102,6 +122,7 @@ class Snapshot:
         self.invocations = invocations
         self.unknown = unknown
         self.ticks = ticks
+        self.deferred = deferred  # oldest first
 
     def replace(self, **changes: Any) -> Snapshot:
         return Snapshot(**{name: getattr(self, name) for name in self.__slots__} | changes)
@@ -125,6 +146,22 @@ class Snapshot:
     def matches(self, path: str) -> bool:
         return is_active(self.configuration, path)
 
+    def without_deferred(self, index: int) -> Snapshot:
+        return self.replace(deferred=self.deferred[:index] + self.deferred[index + 1 :])
+
+    def has_free_events(self) -> bool:
+        """Whether a change to the chart has left an event stored that nothing holds back."""
+        found = (self.configuration.choices_for(each.event) for each in self.deferred)
+        return any(choices.unguarded or not choices.is_deferred for choices in found)
+
+    def next_to_release(self, start: int = 0) -> int | None:
+        """The index of the oldest deferred event that is free, or that a transition may take."""
+        for index in range(start, len(self.deferred)):
+            choices = self.configuration.choices_for(self.deferred[index].event)
+            if choices or not choices.is_deferred:
+                return index
+        return None
+
     def pending_timers(self) -> list[tuple[datetime, str]]:
         """The due time and name of each timer that has yet to fire, soonest first."""
         pending = [
@@ -144,7 +181,7 @@ class Snapshot:
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         # The chart is shared, not copied.
         parts = (self.context, self.history, self.timers, self.invocations, self.unknown)
-        return Snapshot(self.configuration, *deepcopy((*parts, self.ticks), memo))
+        return Snapshot(self.configuration, *deepcopy((*parts, self.ticks), memo), self.deferred)
 
     def __repr__(self) -> str:
         return f"<Snapshot {self.value}>"
@@ -179,3 +216,5 @@ class Result:
     entered: Sequence[Node] = ()
     handled: bool = True
     kept: Collection[str] = ()  # the invocations whose effect is not to be compensated
+    deferred: bool = False  # the event was stored, and nothing else happened
+    refusal: EventRefused | None = None  # why a deferred event was dropped

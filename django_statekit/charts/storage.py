@@ -6,11 +6,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from .actors import Actor, identify
 from .codecs import describe, errors_by_field
 from .errors import Stranded
 from .machine import BaseMachine
 from .refusals import subject
-from .snapshot import InvocationState, Snapshot, TickState, TimerState, Unknown
+from .snapshot import DeferredEvent, InvocationState, Snapshot, TickState, TimerState, Unknown
 
 FORMAT = 2
 # Older code refuses a newer format, so a snapshot is written in the oldest one that holds it.
@@ -26,6 +27,7 @@ _KEYS = frozenset(
         "invocations",
         "call_keys",
         "ticks",
+        "deferred",
     }
 )
 
@@ -58,7 +60,20 @@ def dump(snapshot: Snapshot) -> dict[str, Any]:
             name: [entered and entered.isoformat(), after.isoformat(), series, number]
             for name, (entered, after, series, number) in snapshot.ticks.items()
         }
+    if snapshot.deferred:
+        stored["format"] = FORMAT
+        stored["deferred"] = [dump_deferred(each) for each in snapshot.deferred]
     return stored
+
+
+def dump_deferred(deferred: DeferredEvent) -> dict[str, Any]:
+    actor, created_at = list(identify(deferred.actor)), deferred.created_at.isoformat()
+    return deferred._asdict() | {"actor": actor, "created_at": created_at}
+
+
+def load_deferred(stored: Mapping[str, Any]) -> DeferredEvent:
+    actor, created_at = Actor(*stored["actor"]), datetime.fromisoformat(stored["created_at"])
+    return DeferredEvent(stored["event"], stored["payload"], actor, stored["reason"], created_at)
 
 
 def dump_context(snapshot: Snapshot) -> Any:
@@ -121,7 +136,8 @@ def load(
     records = machine.context_codec.unknown_records(context, stored.get("context"))
     unknown = Unknown(keys, records) if keys or records else None
     history = stored.get("history", {})
-    return Snapshot(configuration, context, history, timers, invocations, unknown, ticks)
+    deferred = tuple(map(load_deferred, stored["deferred"])) if "deferred" in stored else ()
+    return Snapshot(configuration, context, history, timers, invocations, unknown, ticks, deferred)
 
 
 def _stranded(machine: BaseMachine, instance: Any, problem: str) -> Stranded:

@@ -26,6 +26,7 @@ _LINT = {
     "result_swallowed": "W104",
     "misspelt_event": "W106",
     "done_but_compensated": "W107",
+    "never_released": "W108",
 }
 _IMPORTED = "W105"
 

@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from django_statekit.charts import adopt_and_force, limits
+from django_statekit.charts.actors import as_sent
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import ChartError, EventRefused, NeverSettles
-from django_statekit.charts.machine import TRANSITION
+from django_statekit.charts.machine import DROPPED, TRANSITION
 from django_statekit.charts.names import plain
-from django_statekit.charts.snapshot import Result, Snapshot
+from django_statekit.charts.snapshot import DeferredEvent, Result, Snapshot
 from django_statekit.charts.storage import with_stored_context
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import JobState
@@ -72,7 +73,8 @@ class Executor:
         self._on_update = on_update
         self._on_output = on_output
         self._lock = threading.RLock()
-        self._stopped = False
+        self._stopped = self._is_releasing = False
+        self._failed_events: list[DeferredEvent] = []
         self._inbox = Inbox(self._receive)
         self._failures: deque[Failure] = deque(maxlen=_FAILURES_KEPT)
         self._timers = Timers(machine.chart.timers)
@@ -198,12 +200,16 @@ class Executor:
             if not self._stopped:
                 self._timers.retry_failed(self.snapshot, self._now())
                 self._jobs.retry_failed()
+                deferred, self._failed_events = (*self._failed_events, *self.snapshot.deferred), []
+                self.snapshot = self.snapshot.replace(deferred=deferred)
+                self._release_deferred()
                 self._find_next_timer()
                 self._driver.wake()
 
     def _discard_failed(self) -> None:
         with self._lock:
             if not self._stopped:
+                self._failed_events.clear()
                 for name in [*self._timers.failed(self.snapshot), *self._jobs.discard_failed()]:
                     step = without_job(
                         self.machine, self.snapshot, name, self.instance, self._now()
@@ -217,7 +223,13 @@ class Executor:
             raise EventRefused(f"{self!r} has stopped and accepts no events.", "wrong_state")
         now = self._clock.now() if self._clock else None
         result = self.machine.transition(
-            self.snapshot, event, payload, instance=self.instance, actor=actor, now=now
+            self.snapshot,
+            event,
+            payload,
+            instance=self.instance,
+            actor=actor,
+            now=now,
+            release=False,
         )
         is_heard = TRANSITION in self.machine.listeners
         stored = self.machine.parse(plain(event), payload)[1] if is_heard else None
@@ -237,7 +249,11 @@ class Executor:
         if new.context is not old.context:
             new = with_stored_context(new)
         heard: Sequence[MemoryJob] = ()
-        if event and TRANSITION in self.machine.listeners:
+        if (
+            event
+            and TRANSITION in self.machine.listeners
+            and not (result.deferred or result.refusal)
+        ):
             entry = MemoryEntry(plain(event), old.value, new.value, stored_payload, actor)
             heard = self._jobs.prepare_listeners(new, entry)
         if heard or result.stopped or result.invocations or result.outputs or result.messages:
@@ -254,6 +270,36 @@ class Executor:
         if self._on_output:
             for output in result.outputs:
                 self._notify("on_output", self._on_output, *output)
+        if new.deferred and not (result.deferred or self._is_releasing):
+            self._release_deferred()
+
+    def _release_deferred(self) -> None:
+        self._is_releasing = True
+        try:
+            self.machine.release_all(lambda: self.snapshot, self._release)
+        except NeverSettles:
+            advice = "Add a guard to the action that raises it."
+            self._stop_runaway("deferred event", self.snapshot.deferred[-1].event, advice)
+            self.snapshot = self.snapshot.without_deferred(len(self.snapshot.deferred) - 1)
+        finally:
+            self._is_releasing = False
+
+    def _release(self, index: int) -> bool:
+        deferred = self.snapshot.deferred[index]
+        actor, now = as_sent(deferred.actor), self._now()
+        try:
+            result = self.machine.release(self.snapshot, index, self.instance, actor, now)
+            if result is None:
+                return False
+            self._commit(deferred.event, result, this_thread.state, None, deferred.payload, actor)
+        except Exception as error:
+            self.snapshot = self.snapshot.without_deferred(index)
+            self._failed_events.append(deferred)
+            self._report("deferred event", deferred.event, error)
+        else:
+            if result.refusal and self._on_update:
+                self._notify("on_update", self._on_update, DROPPED, self.snapshot, self.snapshot)
+        return True
 
     def _update_jobs(
         self,

@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
 
+from django_statekit.charts.errors import suggestion
 from django_statekit.charts.nodes import (
+    INTERNAL,
     Chart,
     Finding,
     Invocation,
@@ -12,6 +14,7 @@ from django_statekit.charts.nodes import (
     Timer,
     Transition,
     is_wildcard,
+    names_event,
     wildcard_matches,
 )
 
@@ -27,6 +30,7 @@ def lint(chart: Chart, declared_events: Collection[str]) -> list[Finding]:
         *_swallowed(chart),
         *_misspelt_events(chart, declared_events),
         *_done_but_compensated(chart),
+        *_never_released(chart),
     ]
     return [Finding(f.code, f'Machine "{chart.name}": {f.message}', f.state) for f in found]
 
@@ -238,3 +242,14 @@ def _leaving(chart: Chart, call: Invocation) -> Iterator[Transition]:
             stays = (source is node and not transition.reenter) or node.contains(source)
             if any(not (stays and node.contains(target)) for target in transition.targets):
                 yield transition
+
+
+def _never_released(chart: Chart) -> Iterator[Finding]:
+    handled = {key for node in chart.nodes.values() for key in node.on}
+    handled = {key for key in handled if not key.startswith(INTERNAL)}
+    for node in chart.nodes.values():
+        for event in node.deferred:
+            if not any(names_event(key, event) or names_event(event, key) for key in handled):
+                hint = suggestion(event, sorted(handled)) or " Add a transition for it."
+                problem = f'{node} defers "{event}", which no state handles.{hint}'
+                yield Finding("never_released", problem, node.path)

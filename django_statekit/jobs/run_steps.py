@@ -127,7 +127,7 @@ class _Group:
             job = row.job(job_id)
             if job is None or not job.is_due(Job.Lane.STEPS, row.now):
                 continue
-            if job.abandoned and job.run == record.run:
+            if (job.abandoned or job.kind == Job.Kind.EVENT) and job.run == record.run:
                 apply_result(row, bound, job, contain=contain)
             elif not is_current:
                 _end_orphan(row.writes, job, row.now)

@@ -212,6 +212,11 @@ def step_raised(job: JobState, now: datetime, error: Exception) -> JobState:
     return move(job, "fail")
 
 
+def release_raised(job: JobState, error: Exception) -> JobState:
+    """A deferred event is not retried by itself, since later events have overtaken it."""
+    return move(job, "fail", step_failures=1, last_error=error_text(job, error))
+
+
 def retry(job: JobState, now: datetime) -> JobState:
     """An operator gives the job a fresh set of attempts. A call that has ended is not repeated."""
     due, is_call = now, job.lane == "calls"

@@ -6,9 +6,9 @@ class LiveConfig(AppConfig):
     label = "statekit_live"
 
     def ready(self) -> None:
-        from django_statekit.signals import compensation_recorded, post_transition
+        from django_statekit.signals import entry_recorded, post_transition
 
         from .notifications import notify
 
         post_transition.connect(notify)
-        compensation_recorded.connect(notify)
+        entry_recorded.connect(notify)

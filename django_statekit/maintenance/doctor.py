@@ -113,6 +113,7 @@ class RowProblem(Enum):
     UNSTARTED = ("not been started in the stored state", _FIX)
     TIMERS = ("a timer that is missing or out of date", _FIX)
     JOINS = ("not started to wait for children", _FIX)
+    DEFERRED = ("a stored event that its state no longer defers", _FIX)
     TIMER_JOB = ("a timer whose job is missing", _FIX)
     CALL_JOB = ("an invocation whose job is missing", _RESTART)
     FINISHED_JOB = ("a pending timer or invocation whose job has finished", _RESTART)
@@ -168,6 +169,8 @@ class RowScan:
             return RowProblem.UNSTARTED
         if missing_joins(snapshot):
             return RowProblem.JOINS
+        if snapshot.has_free_events():
+            return RowProblem.DEFERRED
         fields = dict(zip(self.bound.deadline_fields, deadline_fields, strict=True))
         return None if _has_its_timers(snapshot, fields) else RowProblem.TIMERS
 

@@ -89,6 +89,7 @@ class Migration(migrations.Migration):
                     ("message", "message"),
                     ("join", "join"),
                     ("notice", "notice"),
+                    ("event", "deferred event"),
                 ],
                 max_length=16,
                 verbose_name="kind",
@@ -98,5 +99,22 @@ class Migration(migrations.Migration):
             model_name="entry",
             name="attempts",
             field=models.IntegerField(blank=True, null=True, verbose_name="attempts"),
+        ),
+        migrations.AddField(
+            model_name="entry",
+            name="deferred",
+            field=models.BooleanField(db_default=False, null=True, verbose_name="deferred"),
+        ),
+        # For a default in Python, SQLite's schema editor would copy the table.
+        migrations.SeparateDatabaseAndState(
+            state_operations=[
+                migrations.AlterField(
+                    model_name="entry",
+                    name="deferred",
+                    field=models.BooleanField(
+                        db_default=False, default=False, null=True, verbose_name="deferred"
+                    ),
+                ),
+            ],
         ),
     ]

@@ -19,6 +19,7 @@ from django_statekit.machine import Machine
 from django_statekit.retry import as_timedelta
 from django_statekit.rows import access, async_waiting, state_data, waiting
 from django_statekit.rows.bound_machine import BoundMachine
+from django_statekit.rows.deferred_events import WaitingEvent, waiting_events
 from django_statekit.rows.force import force
 from django_statekit.rows.locked_row import run_or_queue
 from django_statekit.rows.send import SendRequest, send
@@ -212,6 +213,10 @@ class Handle(Generic[EventT, StateT]):
     def state_at(self, moment: date) -> str | None:
         """The value at a moment, under today's names. None before the row's history begins."""
         return next(iter(state_at(self._own(Entry), as_moment(moment))), None)
+
+    def deferred(self) -> list[WaitingEvent]:
+        """The events that wait for a state that can take them, oldest first."""
+        return waiting_events(self.snapshot)
 
     def jobs(self) -> QuerySet[Job]:
         """Work that has not finished, failed work included."""

@@ -14,6 +14,7 @@ from django_statekit.db.querysets import all_rows, chunks
 from django_statekit.jobs.databases import candidate_databases, is_served
 from django_statekit.rows.access import identify
 from django_statekit.rows.bound_machine import BoundMachine
+from django_statekit.rows.deferred_events import forget_sender
 from django_statekit.tables import Entry, RenamedState
 
 
@@ -64,6 +65,7 @@ def forget_actor(actor: Any) -> int:
         )
     count = 0
     for db in filter(is_served, candidate_databases()):
+        forget_sender(db, kind, key)  # first, since releasing an event writes an entry
         entries = all_rows(Entry, db)
         found = entries.filter(actor_kind=kind, actor_key=key).values_list("id", "actor_key")
         # Compared again, since MySQL ignores case.

@@ -17,6 +17,7 @@ STATUSES: dict[str, int] = {
     "wrong_state": 409,
     "guard_failed": 409,
     "invalid_row": 409,
+    "too_many_deferred": 409,
     "version_conflict": 412,
     "key_reused": 422,
 }

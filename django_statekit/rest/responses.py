@@ -57,6 +57,7 @@ class ErrorBody(TypedDict):
 
 class BulkOutcome(TypedDict):
     applied: int
+    deferred: NotRequired[int]
     refused: dict[str, ErrorBody]
     failed: list[str]
 

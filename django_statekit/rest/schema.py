@@ -146,6 +146,8 @@ class _Operations(AutoSchema):
             by_status[str(status)] = {"description": _ERRORS[status], **error_body}
         if answer in (responses.RowState, responses.Sent):
             by_status["200"]["headers"] = {"ETag": {"schema": {"type": "string"}}}
+        if answer is responses.Sent:
+            by_status["202"] = by_status["200"] | {"description": "The event is deferred."}
         if answer is responses.RowState:
             by_status["304"] = {"description": "The state is the one in If-None-Match."}
         events = self._by_event(operation, components) if self.view.action in SENDING else None

@@ -131,7 +131,8 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             return errors.respond(rejection)
         assert entry
         shown = presentation.show_entry(handle.machine, entry, self.history_payloads)
-        return self._answer(handle, Response(), {"entry": shown, "replayed": entry.replayed})
+        response = Response(status=202 if entry.deferred else 200)
+        return self._answer(handle, response, {"entry": shown, "replayed": entry.replayed})
 
     def _answer(self, handle: Handle, response: Response, more: dict[str, Any]) -> Response:
         """Give the response the row's state, as it is after any wait that the caller prefers."""
@@ -176,6 +177,8 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             )
             result = send_to_all(chosen, send_request, None)
             outcome["applied"] = result.applied
+            if result.deferred:
+                outcome["deferred"] = result.deferred
             refused.update(
                 {ids[pk]: errors.refusal_body(why) for pk, why in result.refused.items()}
             )

@@ -6,18 +6,15 @@ from typing import Any
 from django.db.models import Model
 
 from django_statekit.charts import refusals
+from django_statekit.charts.actors import NOBODY as NOBODY
+from django_statekit.charts.actors import identify as identify
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import EventRefused
 from django_statekit.charts.names import plain
-from django_statekit.charts.values import scrub
 from django_statekit.machine import Machine
-from django_statekit.tables import Actor
 
 from .assignments import is_assigned
 from .bound_machine import BoundMachine
-
-NOBODY = Actor("", "", "")
-_SYSTEM = Actor("system", "", "system")
 
 
 def public_events(machine: Machine) -> list[str]:
@@ -94,18 +91,3 @@ def require_permission(
 ) -> None:
     if not may_send(machine, event, actor, instance, external):
         raise not_permitted(machine, event, actor, instance)
-
-
-def identify(actor: Any) -> Actor:
-    if actor is None:
-        return NOBODY
-    if actor is SYSTEM:
-        return _SYSTEM
-    label = scrub(str(actor))[:255]
-    if isinstance(actor, Model):
-        concrete = actor._meta.concrete_model or type(actor)
-        return Actor(concrete._meta.label_lower, str(actor.pk)[:255], label)
-    if getattr(actor, "is_anonymous", False):
-        return Actor("anonymous", "", label)
-    # An object's default str holds its address, which differs between two tries of one request.
-    return Actor("name", scrub(str(getattr(actor, "pk", None) or label))[:255], label)

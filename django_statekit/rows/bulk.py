@@ -9,6 +9,7 @@ from django.db.models import Model, QuerySet
 from django_statekit import metrics
 from django_statekit.charts.errors import EventRefused
 from django_statekit.db.querysets import key_chunks, without_peer_conditions
+from django_statekit.tables import Entry
 
 from .batches import Batch
 from .bound_machine import BoundMachine
@@ -19,11 +20,15 @@ from .write_step import fit_unless_stranded
 
 @dataclass
 class BulkResult:
-    """`refused` and `failed` hold each row's error by its primary key."""
+    """`refused` and `failed` hold each row's error by its primary key.
+
+    `deferred` is how many of the `applied` have stored the event for later.
+    """
 
     applied: int = 0
     refused: dict[Any, EventRefused] = field(default_factory=dict)
     failed: dict[Any, Exception] = field(default_factory=dict)
+    deferred: int = 0
 
 
 def send_to_all(
@@ -55,6 +60,7 @@ def send_to_all(
                 result.failed[row_key] = outcome
             else:
                 result.applied += 1
+                result.deferred += isinstance(outcome, Entry) and bool(outcome.deferred)
         if progress:
             progress(result)
     return result

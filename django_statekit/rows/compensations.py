@@ -5,7 +5,6 @@ crash neither loses the entry nor repeats it.
 """
 
 from datetime import datetime
-from functools import partial
 
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.snapshot import Result
@@ -13,7 +12,6 @@ from django_statekit.db.clock import history_time
 from django_statekit.db.querysets import all_rows
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.steps import abandoned_event, compensation_event
-from django_statekit.signals import compensation_recorded
 from django_statekit.tables import Entry, Job
 
 from . import job_changes
@@ -29,11 +27,7 @@ def record_on_row(row: LockedRow, bound: BoundMachine, job: Job) -> None:
     event, payload = _event(job), job.result["compensation"]
     cause = Cause(event, identify(SYSTEM), payload, attempts=job.attempts)
     job_changes.store(row.writes, job, rules.compensation_recorded(job.state, row.now))
-    entry = write_step(row, bound, Result(row.record(bound).snapshot), cause)
-    details = {"instance": row.instance, "field": bound.name, "entry": entry}
-    row.writes.after_commit(
-        partial(compensation_recorded.send_robust, type(row.instance), **details)
-    )
+    write_step(row, bound, Result(row.record(bound).snapshot), cause)
 
 
 def record_without_row(writes: PendingWrites, job: Job, now: datetime) -> None:

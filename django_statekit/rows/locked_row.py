@@ -150,6 +150,8 @@ def require_saved(bound: BoundMachine, instance: Model) -> Any:
 class LockedRow:
     """Use it as a context manager around its steps."""
 
+    releasing: tuple[BoundMachine, ...] = ()  # the machines whose deferred events are being applied
+
     def __init__(
         self, bound: BoundMachine, key: Any, instance: Model, now: datetime, writes: PendingWrites
     ) -> None:

@@ -29,6 +29,7 @@ from .state_data import StateData, own_data
 
 # A position is the step's version, then a count within the step.
 _PER_STEP = 1 << 20
+_STEP_KINDS = (Job.Kind.TIMER, Job.Kind.JOIN, Job.Kind.EVENT)
 _DEFAULTS = {field.attname: field.get_default() for field in Job._meta.local_fields}
 
 
@@ -49,7 +50,7 @@ def new_job(
         "model": record.model,
         "kind": kind,
         "name": name,
-        "lane": Job.Lane.STEPS if kind in (Job.Kind.TIMER, Job.Kind.JOIN) else Job.Lane.CALLS,
+        "lane": Job.Lane.STEPS if kind in _STEP_KINDS else Job.Lane.CALLS,
         "due_at": due,
         "created_at": row.now,
         "data": {},

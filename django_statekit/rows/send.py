@@ -161,6 +161,8 @@ class SendRequest:
             self.actor,
             row.now,
         )
+        if result.deferred and changed_fields(row.instance):
+            row.reload()  # A guard that refuses leaves no edit behind.
         return write_step(row, self.bound, result, cause)
 
 

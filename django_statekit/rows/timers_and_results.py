@@ -8,6 +8,7 @@ from uuid import UUID
 
 from django_statekit import metrics
 from django_statekit.charts.definition import SYSTEM
+from django_statekit.charts.storage import load_deferred
 from django_statekit.lifecycle.steps import offer_outcome
 from django_statekit.tables import Job
 
@@ -16,7 +17,7 @@ from .access import identify
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
 from .new_jobs import new_job
-from .write_step import Cause, fit_to_chart, write_step
+from .write_step import Cause, fit_to_chart, release_deferred, store_deferred, write_step
 
 CATCH_UP_LIMIT = 100
 
@@ -27,7 +28,7 @@ def catch_up(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bo
     With `contain`, a step that raises is undone and noted on its job, and the rest go on.
     """
     fit_to_chart(row, bound)
-    tried = False
+    tried = _release_stuck(row, bound) if row.record(bound).snapshot.deferred else False
     for _ in range(CATCH_UP_LIMIT):
         if not (found := _next_overdue(row, bound)):
             break
@@ -38,6 +39,14 @@ def catch_up(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bo
         else:
             _run_step(row, job, partial(_fire, row, bound, job.name, due), contain)
     return tried
+
+
+def _release_stuck(row: LockedRow, bound: BoundMachine) -> bool:
+    """Events that today's chart no longer defers go ahead of any newer one."""
+    if bound in row.releasing or not row.record(bound).snapshot.has_free_events():
+        return False
+    release_deferred(row, bound)
+    return True
 
 
 def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> Job | None:
@@ -86,6 +95,7 @@ def restore_timers(row: LockedRow, bound: BoundMachine) -> None:
     """Give the row every timer that its chart has for it, and each of them a job."""
     restore_timer_jobs(row, bound)
     fit_to_chart(row, bound)
+    _release_stuck(row, bound)
 
 
 def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None:
@@ -100,9 +110,20 @@ def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None
 def apply_result(row: LockedRow, bound: BoundMachine, job: Job, *, contain: bool) -> None:
     if job.abandoned:
         step = compensations.record_on_row
+    elif job.kind == Job.Kind.EVENT:
+        step = _release_again
     else:
         step = joins.check if job.kind == Job.Kind.JOIN else _finish
     _run_step(row, job, partial(step, row, bound, job), contain)
+
+
+def _release_again(row: LockedRow, bound: BoundMachine, job: Job) -> None:
+    """A failed event that is retried goes back to the head of the row's deferred events."""
+    snapshot = row.record(bound).snapshot
+    row.writes.drop_job(job.id)
+    deferred = (load_deferred(job.data), *snapshot.deferred)
+    store_deferred(row, bound, snapshot.replace(deferred=deferred))
+    release_deferred(row, bound)
 
 
 def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:

@@ -1,25 +1,28 @@
 """The one path by which a step reaches the database: state, history and jobs together."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
+
+from django.core.exceptions import ObjectDoesNotExist
 
 from django_statekit import metrics
 from django_statekit.charts import adopt_and_force, limits
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.errors import NeverSettles, Stranded, Unstorable
-from django_statekit.charts.machine import CREATED, TRANSITION
+from django_statekit.charts.machine import CREATED, DROPPED, TRANSITION
 from django_statekit.charts.nodes import INTERNAL
-from django_statekit.charts.snapshot import Result, missing_joins
+from django_statekit.charts.snapshot import Result, Snapshot, missing_joins
 from django_statekit.charts.values import conceal, decode
 from django_statekit.columns import new_id
 from django_statekit.db import select_sql
 from django_statekit.db.clock import history_time
-from django_statekit.signals import post_transition, pre_transition
+from django_statekit.signals import entry_recorded, post_transition, pre_transition
 from django_statekit.tables import Actor, Entry
 
+from . import deferred_events
 from .access import NOBODY
 from .baseline import changed_fields
 from .bound_machine import BoundMachine, machines_of
@@ -30,6 +33,7 @@ from .save_row import save_step
 from .state_data import StateData, entered_key, to_data
 
 _ID_LENGTH = 255
+_NO_TRANSITIONS = frozenset({CREATED, adopt_and_force.ADOPTED, DROPPED})
 
 
 @dataclass(slots=True)
@@ -46,18 +50,23 @@ class Cause:
 
 
 def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause) -> Entry:
-    """Write a step, then apply the events that its actions sent to the same row."""
+    """Write a step, then apply the deferred events that it frees and those that it sent its row."""
     instance, before = row.instance, row.record(bound)
     row.stepped = True
     is_deleted = _is_deleted(row)
+    if result.snapshot.deferred:
+        result.snapshot = deferred_events.with_stored_actors(result.snapshot, cause.reason)
     after = _next_record(row, bound, before, result, before.version + 1)
     entry = _entry(row, bound, before, after, result, cause)
     row.writes.add_entry(entry)
-    is_transition = cause.event not in (CREATED, adopt_and_force.ADOPTED) and not entry.outcome
+    is_transition = not (cause.event in _NO_TRANSITIONS or result.deferred or entry.outcome)
     if is_transition and (
         pre_transition.receivers or post_transition.receivers or metrics.is_collecting()
     ):
         _announce(row, bound, entry)
+    elif not is_transition and cause.event not in (CREATED, adopt_and_force.ADOPTED):
+        details = {"instance": instance, "field": bound.name, "entry": entry}
+        row.writes.after_commit(partial(entry_recorded.send_robust, type(instance), **details))
     if is_transition and TRANSITION in bound.machine.listeners:
         tell_listeners(row, bound, after, entry, cause.stored_payload)
     if is_deleted:
@@ -79,9 +88,72 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
         ):
             fit_unless_stranded(row, each)
     row.is_stale |= is_transition or (cause.event == CREATED and _starts_with_actions(bound))
+    if after.snapshot.deferred and not result.deferred:
+        release_deferred(row, bound)
     if row.queued and not row.draining:
         _drain(row)
     return entry
+
+
+def release_deferred(row: LockedRow, bound: BoundMachine) -> None:
+    """Apply the events that no state defers any longer, each as a step of its own."""
+    if bound in row.releasing:
+        return
+    # What a released event sends to its own row stands or falls with it. Earlier sends wait.
+    outer = row.releasing, row.queued, row.draining
+    row.releasing, row.queued, row.draining = (*row.releasing, bound), [], False
+    try:
+        with suppress(_RowDeleted):
+            release = partial(_release_or_fail, row, bound)
+            bound.machine.release_all(lambda: row.record(bound).snapshot, release)
+    finally:
+        row.releasing, row.queued, row.draining = outer
+
+
+class _RowDeleted(Exception):
+    """An action has deleted the row, and its deferred events with it."""
+
+
+def _release_or_fail(row: LockedRow, bound: BoundMachine, index: int) -> bool:
+    if row.instance.pk is None:
+        raise _RowDeleted
+    try:
+        row.reload_if_stale()
+    except ObjectDoesNotExist:
+        raise _RowDeleted from None
+    try:
+        with row.savepoint():
+            return _release(row, bound, index)
+    except Exception as error:
+        if row.is_lost():
+            raise
+        row.queued.clear()
+        snapshot = row.record(bound).snapshot
+        deferred_events.add_failed_job(row, bound, snapshot.deferred[index], error)
+        store_deferred(row, bound, snapshot.without_deferred(index))
+        return True
+
+
+def _release(row: LockedRow, bound: BoundMachine, index: int) -> bool:
+    snapshot = row.record(bound).snapshot
+    event, payload, sender, reason, _ = snapshot.deferred[index]
+    actor = deferred_events.find_actor(row, sender)
+    result = bound.machine.release(snapshot, index, row.instance, actor, row.now)
+    if not (result and result.handled) and changed_fields(row.instance):
+        row.reload()  # A guard that refuses leaves no edit behind.
+    if result is None:
+        return False
+    cause = Cause(event, sender, payload, reason)
+    if refusal := result.refusal:
+        dropped = {"event": event, "payload": payload, "code": refusal.code}
+        cause = Cause(DROPPED, sender, dropped, str(refusal))
+    write_step(row, bound, result, cause)
+    return True
+
+
+def store_deferred(row: LockedRow, bound: BoundMachine, snapshot: Snapshot) -> None:
+    """Write a change that moves an event between the row and a job, which is no step."""
+    _write(row, bound, replace(row.record(bound), snapshot=snapshot), is_transition=False)
 
 
 def _is_deleted(row: LockedRow) -> bool:
@@ -205,6 +277,7 @@ def _entry(
         "request_hash": cause.request_hash,
         "stayed": stayed,
         "attempts": cause.attempts,
+        "deferred": result.deferred,
         "created_at": history_time(row.now),
     }
     values["actor_kind"], values["actor_key"], values["actor_label"] = cause.actor

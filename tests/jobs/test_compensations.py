@@ -14,7 +14,7 @@ from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_jo
 from django_statekit.presentation import show_entry
 from django_statekit.retry import Permanent, RetryAfter
 from django_statekit.rows import compensations
-from django_statekit.signals import compensation_recorded, post_transition
+from django_statekit.signals import entry_recorded, post_transition
 from tests.app.models import Thing
 from tests.helpers import events, fresh
 from tests.rows.helpers import call_without_applying
@@ -126,12 +126,12 @@ def test_it_is_no_transition(mount, clock):
     def receiver(signal, entry, **kwargs):
         heard.append((signal, entry.event))
 
-    for signal in (post_transition, compensation_recorded):
+    for signal in (post_transition, entry_recorded):
         signal.connect(receiver)
     clock.advance(DAY)
-    for signal in (post_transition, compensation_recorded):
+    for signal in (post_transition, entry_recorded):
         signal.disconnect(receiver)
-    assert (fresh(row).state, heard) == ("cancelled", [(compensation_recorded, EVENT)])
+    assert (fresh(row).state, heard) == ("cancelled", [(entry_recorded, EVENT)])
 
 
 def test_a_failed_one_is_in_history_and_troubles_doctor_until_it_succeeds(cancelled, clock):

@@ -17,7 +17,7 @@ from django_statekit import Final, Invoke, Machine, State
 from django_statekit.jobs import worker
 from django_statekit.live import consumer, notifications
 from django_statekit.models import Entry
-from django_statekit.signals import compensation_recorded, post_transition
+from django_statekit.signals import entry_recorded, post_transition
 from tests.app.models import Thing
 from tests.live.asgi import application, routes
 from tests.live.models import Parcel
@@ -28,7 +28,7 @@ def _installed(settings, transactional_db):
     settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django_statekit.live"]
     yield
     post_transition.disconnect(notifications.notify)
-    compensation_recorded.disconnect(notifications.notify)
+    entry_recorded.disconnect(notifications.notify)
 
 
 def in_a_loop(test):

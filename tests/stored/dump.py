@@ -1,6 +1,7 @@
 """Writes the dump for a new format: `pytest tests/stored/dump.py`."""
 
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 from unittest.mock import patch
 
@@ -51,6 +52,9 @@ def test_write_a_dump(db):
             attempt(paying("worker died"))
         parent = Purchase.objects.create(name="parent")
         Purchase.objects.create(name="child", parent=parent).send("announce")
+        rented = Purchase.objects.create(name="rented", due_at=START + timedelta(days=2))
+        rented.send("rent")
+        rented.send("cancel", {"fee": Decimal("1.50")}, actor="ada", reason="Moving house.")
         Purchase.objects.create(name="adopted", state="on_hold")
         Purchase.objects.filter(name="adopted").update(state_data=None)
     Job.objects.exclude(last_error="").update(last_error="AttributeError")  # no local paths

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 
+from dateutil.relativedelta import relativedelta
 from django.db import models
 
-from django_statekit import At, Event, Final, History, Invoke, Machine, Parallel, State, To
+from django_statekit import At, Event, Every, Final, History, Invoke, Machine, Parallel, State, To
 from django_statekit.models import StateField, StateMachineMixin
 from django_statekit.retry import Constant, Retry
 
@@ -36,6 +37,10 @@ def record_payment(step):
     step.context.paid = step.payload
 
 
+def bill(step):
+    calls.append(("bill", step.payload["tick"]))
+
+
 def announce(step):
     step.emit("news", "first")
     step.emit("news", "second")
@@ -49,7 +54,12 @@ machine = Machine(
     events={"pay": Event(payload=Payment)},
     states={
         "waiting": State(
-            on={"pay": "charging", "announce": To("done", do=announce), "cancel": "cancelled"},
+            on={
+                "pay": "charging",
+                "announce": To("done", do=announce),
+                "cancel": "cancelled",
+                "rent": "rented",
+            },
             after={timedelta(days=1): "expired", At("due_at"): "expired"},
         ),
         "charging": State(
@@ -72,6 +82,11 @@ machine = Machine(
             },
         ),
         "on_hold": State(on={"release": "fulfilment.resume"}),
+        "rented": State(
+            defer="cancel",
+            on={"give_back": "waiting"},
+            after={Every(relativedelta(months=1), since="due_at", tz="UTC"): To(do=bill)},
+        ),
         **dict.fromkeys(["done", "expired", "cancelled"], Final()),
     },
 )

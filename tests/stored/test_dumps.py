@@ -41,7 +41,7 @@ def test_timers_fire_at_their_stored_times(clock):
     assert (row("deadline").state, row("timer").state) == ("expired", "waiting")
     clock.advance(timedelta(hours=23))
     assert row("timer").state == "expired"
-    assert not Job.objects.exclude(status__in=Job.FINISHED).exists()
+    assert not Job.objects.exclude(status__in=Job.FINISHED).exclude(object_id="rented").exists()
 
 
 def test_calls_go_on_from_where_they_were(clock):
@@ -74,6 +74,16 @@ def test_history_memory_and_keys_hold(clock):
     assert held.send("release").target == "fulfilment.box.shut|fulfilment.label"
     assert [entry.version for entry in held.state_machine.history()] == [1, 2, 3, 4, 5, 6]
     assert row("adopted").send("release").version == 2
+
+
+@pytest.mark.parametrize("clock", range(2, FORMAT + 1), indirect=True)
+def test_ticks_and_deferred_events_hold(clock):
+    clock.advance(timedelta(days=40))
+    assert made("bill") == [1]
+    (rented := row("rented")).send("give_back")
+    last = rented.state_machine.history().last()
+    assert (last.target, last.actor.label, last.reason) == ("cancelled", "ada", "Moving house.")
+    assert last.payload == {"fee": Decimal("1.50")}
 
 
 def test_a_later_format_is_refused_rather_than_misread(clock):

@@ -66,6 +66,8 @@ class Captions:
             yield f"wait for {join.label}{until}"
             if join.on_exit:
                 yield f"exit / {join.on_exit} open {join.label}"
+        if node.deferred:
+            yield f"defer {', '.join(node.deferred)}"
         if node.exit:
             yield f"exit / {_names(node.exit)}"
         for transition in node.transitions():

@@ -234,6 +234,7 @@ class Reader:
             **basics,
             initial=self._initial(state),
             on=self._on(state),
+            defer=config.get("x-defer") or (),
             after={d: self._to(state, "a timer", b) for d, b in handlers.after.items()},
             always=self._to(state, "its always", handlers.always),
             on_done=self._to(state, "its onDone", handlers.done),

@@ -201,7 +201,7 @@ class Writer:
             always=self._branches(node.always),
             on={self._event(node, event): self._branches(on[event]) for event in on},
             states={child.key: self._state(child) for child in inside},
-        )
+        ) | _present(**{"x-defer": list(node.deferred)})
 
 
 def _present(**parts: Any) -> dict[str, Any]:

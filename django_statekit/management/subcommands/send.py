@@ -53,10 +53,10 @@ def handle(console: Console, **options: Any) -> None:
         raise CommandError(f'"{event}" was not applied. {explain(error)}') from error
     assert entry
     again = " This key had already been sent, so nothing changed." if entry.replayed else ""
-    console.say(
-        f'{model.__name__} {row.pk} went from "{entry.source}" to "{entry.target}" '
-        f"(version {entry.version}).{again}"
-    )
+    what = f'went from "{entry.source}" to "{entry.target}"'
+    if entry.deferred:
+        what = f'deferred "{event}" in "{entry.source}"'
+    console.say(f"{model.__name__} {row.pk} {what} (version {entry.version}).{again}")
 
 
 def _actor(username: str | None) -> Any:
