@@ -8,7 +8,7 @@ from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_statekit.charts.adopt_and_force import ADOPTED, FORCED
+from django_statekit.charts.adopt_and_force import ADOPTED, FORCED, SETTLED
 from django_statekit.charts.machine import CREATED, DROPPED
 from django_statekit.facade import DISCARDED, RETRIED
 from django_statekit.lifecycle.steps import abandoned_event, compensation_event
@@ -22,6 +22,7 @@ def event_labels(machine: Machine) -> dict[str, str]:
     labels = {
         CREATED: _("Created"),
         ADOPTED: _("Adopted"),
+        SETTLED: _("Moved on after adoption"),
         FORCED: _("Forced"),
         DROPPED: _("Deferred event dropped"),
         RETRIED: _("Job retried"),

@@ -1,6 +1,6 @@
 """Moves that no event causes: fitting a snapshot to today's chart, and forcing a state."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -9,11 +9,12 @@ from .configuration import entry_plan
 from .definition import SYSTEM
 from .machine import BaseMachine
 from .macrostep import Macrostep
-from .nodes import INTERNAL, Node, owner_of
+from .nodes import INTERNAL, Node, Transition, owner_of
 from .snapshot import JOIN_WAITING, Result, Snapshot, known_path, missing_joins
 from .timer_roles import as_fired, match_fired
 
 ADOPTED = f"{INTERNAL}adopt"
+SETTLED = f"{INTERNAL}settle"
 FORCED = f"{INTERNAL}force"
 
 
@@ -69,6 +70,31 @@ def _fit_timers(step: Macrostep, node: Node, entered: datetime | None) -> None:
         if step.timers.get(name) != timer_state:
             step.set_timer(name, timer_state)
     step.start_timers([timer for timer in node.timers if timer.name not in step.timers], entered)
+
+
+class _Settling(Macrostep):
+    has_moved = False
+
+    def take(self, selected: tuple[Transition, ...]) -> None:
+        self.has_moved = True
+        super().take(selected)
+
+    def raise_done_events(self, entered: Iterable[Node]) -> None:
+        for _node, events in entry_plan(self._configuration, entered).entering:
+            for event in events:
+                self._enqueue(event)
+
+
+def settle(
+    machine: BaseMachine, snapshot: Snapshot, entered: Iterable[Node], instance: Any, now: datetime
+) -> Result | None:
+    """Take the `always` and `on_done` transitions of adopted states. None if none is enabled."""
+    if snapshot.done:
+        return None
+    step = _Settling(machine, snapshot, SETTLED, None, None, instance, SYSTEM, now)
+    step.raise_done_events(entered)
+    step.settle()
+    return step.result() if step.has_moved else None
 
 
 def force(

@@ -36,7 +36,8 @@ def _rows_by_value(db: str, bound: BoundMachine) -> Iterator[tuple[str, int]]:
         # Otherwise "Paid" is counted with "paid".
         columns.append(Func(bound.field.attname, function="HEX", output_field=CharField()))
     groups = all_rows(bound.model, db).order_by().values_list(*columns).annotate(n=Count("*"))
-    return ((value or "", count) for value, *_, count in groups)
+    # A column that is about to be converted still holds numbers.
+    return (("" if value is None else str(value), count) for value, *_, count in groups)
 
 
 def stranded_rows(

@@ -145,10 +145,13 @@ class StateField(_MachineColumn[str], _CharField):
         defaults: dict[str, Any] = {"max_length": 255, "db_index": True, "blank": True}
         kwargs["editable"] = False
         super().__init__(*args, **(defaults | kwargs))
+        self._defaults_to_initial = machine is not None and not self.has_default()
 
     def deconstruct(self) -> Any:
         name, path, args, kwargs = super().deconstruct()
         kwargs["max_length"] = self.max_length
+        if self._defaults_to_initial:
+            kwargs.pop("default", None)
         if not self.db_index:  # type: ignore[attr-defined]
             kwargs["db_index"] = False
         if not self.blank:
@@ -164,6 +167,9 @@ class StateField(_MachineColumn[str], _CharField):
         self.loaded_key = f"_{name}_loaded"
         if self.machine is None:
             return
+        if self._defaults_to_initial:
+            # A real default, since fixture libraries invent a value for a field that has none.
+            self.default = self._initial_value
         setattr(cls, f"get_{name}_display", display)
         if self.is_copy or cls._meta.abstract:
             return
@@ -175,10 +181,8 @@ class StateField(_MachineColumn[str], _CharField):
         bound = self.bound = data.owner = BoundMachine(self.machine, self, data)
         setattr(cls, f"{name}_machine", property(lambda instance: Handle(bound, instance)))
 
-    def get_default(self) -> Any:
-        if self.machine is None or self.has_default():
-            return super().get_default()
-        return self.machine.configurations.initial.value
+    def _initial_value(self) -> str:
+        return self.machine.configurations.initial.value if self.machine else ""
 
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
         attributes = vars(model_instance)

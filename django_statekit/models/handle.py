@@ -18,6 +18,7 @@ from django_statekit.db.querysets import write_database
 from django_statekit.machine import Machine
 from django_statekit.retry import as_timedelta
 from django_statekit.rows import access, async_waiting, state_data, waiting
+from django_statekit.rows.assignments import Answers
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.rows.deferred_events import WaitingEvent, waiting_events
 from django_statekit.rows.force import force
@@ -134,17 +135,24 @@ class Handle(Generic[EventT, StateT]):
             snapshot = self.snapshot
         except Stranded as stranded:
             return stranded
-        return self._refusal(snapshot, event, payload, actor, external)
+        return self._refusal(snapshot, event, payload, actor, external, {})
 
     def _refusal(
-        self, snapshot: Snapshot, event: str, payload: Any, actor: Any, external: bool
+        self,
+        snapshot: Snapshot,
+        event: str,
+        payload: Any,
+        actor: Any,
+        external: bool,
+        answers: Answers,
     ) -> EventRefused | None:
         machine, instance = self.machine, self.instance
         try:
             event = access.known_event(machine, event, external)
-            access.require_permission(machine, event, actor, instance, external)
         except EventRefused as refusal:
             return refusal
+        if not access.may_send(machine, event, actor, instance, external, answers):
+            return access.not_permitted(machine, event, actor, instance)
         now = clock.estimate(instance._state.db or "default")
         return machine.refusal(snapshot, event, payload, instance=instance, actor=actor, now=now)
 
@@ -163,7 +171,10 @@ class Handle(Generic[EventT, StateT]):
             return {}
         names = access.public_events(self.machine) if external else self.machine.events
         handled = filter(snapshot.configuration.choices_for, names)
-        return {name: self._refusal(snapshot, name, None, actor, external) for name in handled}
+        answers: Answers = {}
+        return {
+            name: self._refusal(snapshot, name, None, actor, external, answers) for name in handled
+        }
 
     def available_events(self, *, actor: Any = None, external: bool = False) -> list[str]:
         offers = self.offers(actor=actor, external=external)

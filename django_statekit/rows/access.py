@@ -13,7 +13,7 @@ from django_statekit.charts.errors import EventRefused
 from django_statekit.charts.names import plain
 from django_statekit.machine import Machine
 
-from .assignments import is_assigned
+from .assignments import Answers, is_assigned
 from .bound_machine import BoundMachine
 
 
@@ -57,9 +57,16 @@ def model_permission(model: type[Model], action: str) -> str:
     return f"{model._meta.app_label}.{action}_{model._meta.model_name}"
 
 
-def may_send(machine: Machine, event: str, actor: Any, instance: Model, external: bool) -> bool:
+def may_send(
+    machine: Machine,
+    event: str,
+    actor: Any,
+    instance: Model,
+    external: bool,
+    answers: Answers | None = None,
+) -> bool:
     is_held = holds_permission(machine, event, actor, instance, external)
-    return is_held and is_assigned(machine, event, actor, instance)
+    return is_held and is_assigned(machine, event, actor, instance, answers)
 
 
 def holds_permission(

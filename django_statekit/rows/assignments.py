@@ -17,6 +17,7 @@ from django_statekit.machine import Machine
 from .bound_machine import BoundMachine
 
 Rows = TypeVar("Rows", bound=QuerySet[Any])
+Answers = dict[int, bool]  # for one row and actor, so that events which share a rule share a query
 
 _NO_ROW = Q(pk__in=[])
 _MOST_ALTERNATIVES = 16
@@ -31,15 +32,20 @@ def assigned_events(machine: Machine) -> list[str]:
     return [name for name, event in machine.events.items() if event.assigned]
 
 
-def is_assigned(machine: Machine, event: str, actor: Any, instance: Model) -> bool:
+def is_assigned(
+    machine: Machine, event: str, actor: Any, instance: Model, answers: Answers | None = None
+) -> bool:
     """Asks the database, since the rule may reach other tables. True if the event has no rule."""
     declared = machine.events.get(event)
     if declared is None or declared.assigned is None or actor is SYSTEM:
         return True
     if instance._state.adding:
         return False
-    row = QuerySet(instance._meta.model, using=instance._state.db).filter(pk=instance.pk)
-    return row.filter(_condition(machine, event, actor)).exists()
+    answers, rule = {} if answers is None else answers, id(declared.assigned)
+    if rule not in answers:
+        row = QuerySet(instance._meta.model, using=instance._state.db).filter(pk=instance.pk)
+        answers[rule] = row.filter(_condition(machine, event, actor)).exists()
+    return answers[rule]
 
 
 def assigned_to(

@@ -36,7 +36,7 @@ def force(
         stranded = getattr(row.instance, bound.field.attname)
         row.records[bound] = replace(state_data.read(bound, row.instance, value), value=stranded)
     else:
-        fit_to_chart(row, bound)
+        fit_to_chart(row, bound, settle=False)
     old = row.record(bound).snapshot
     if context is not None:
         context = machine.context_codec.parse(context)[0]

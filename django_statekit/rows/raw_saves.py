@@ -100,7 +100,7 @@ def _carry_on(row: LockedRow, bound: BoundMachine, is_rewound: bool) -> None:
     if is_rewound:
         write_step(row, bound, Result(row.record(bound).snapshot), Cause(ADOPTED, NOBODY))
     _restore_jobs(row, bound)
-    fit_to_chart(row, bound)
+    fit_to_chart(row, bound, settle=False)
 
 
 def _restore_jobs(row: LockedRow, bound: BoundMachine) -> None:

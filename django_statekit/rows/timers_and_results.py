@@ -23,12 +23,13 @@ CATCH_UP_LIMIT = 100
 
 
 def catch_up(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bool:
-    """Fit the row to its chart, fire its due timers in order, and say whether there were any.
+    """Fit the row to its chart, fire its due timers in order, and say whether it took a step.
 
     With `contain`, a step that raises is undone and noted on its job, and the rest go on.
     """
-    fit_to_chart(row, bound)
-    tried = _release_stuck(row, bound) if row.record(bound).snapshot.deferred else False
+    tried = fit_to_chart(row, bound)
+    if row.record(bound).snapshot.deferred:
+        tried |= _release_stuck(row, bound)
     for _ in range(CATCH_UP_LIMIT):
         if not (found := _next_overdue(row, bound)):
             break

@@ -11,6 +11,7 @@ from django.core.exceptions import ObjectDoesNotExist
 from django_statekit import metrics
 from django_statekit.charts import adopt_and_force, limits
 from django_statekit.charts.codecs import ANY_PAYLOAD
+from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import NeverSettles, Stranded, Unstorable
 from django_statekit.charts.machine import CREATED, DROPPED, TRANSITION
 from django_statekit.charts.nodes import INTERNAL
@@ -23,7 +24,7 @@ from django_statekit.signals import entry_recorded, post_transition, pre_transit
 from django_statekit.tables import Actor, Entry
 
 from . import deferred_events
-from .access import NOBODY
+from .access import NOBODY, identify
 from .baseline import changed_fields
 from .bound_machine import BoundMachine, machines_of
 from .locked_row import LockedRow
@@ -182,8 +183,11 @@ def fit_unless_stranded(row: LockedRow, bound: BoundMachine) -> None:
         fit_to_chart(row, bound)
 
 
-def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
-    """Start a row that has not started, and fit one that has to today's chart and fields."""
+def fit_to_chart(row: LockedRow, bound: BoundMachine, *, settle: bool = True) -> bool:
+    """Start a row that has not started, and fit one that has to today's chart and fields.
+
+    Returns whether an adopted row then left its state, as `settle` lets it.
+    """
     machine, record = bound.machine, row.record(bound)
     snapshot = record.snapshot
     configuration = snapshot.configuration
@@ -193,7 +197,7 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
         if record.inserted and configuration is machine.configurations.initial:
             result = machine.start(instance=row.instance, now=row.now)
             write_step(row, bound, result, Cause(CREATED, NOBODY))
-            return
+            return False
     column = getattr(row.instance, bound.field.attname)
     moved = not record.version or not column == record.value == configuration.value
     if (
@@ -202,13 +206,14 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
         and not bound.deadline_fields
         and not (machine.chart.joins and missing_joins(snapshot))
     ):
-        return
+        return False
     entered = {key[1:]: datetime.fromtimestamp(at, UTC) for key, at in record.entered.items()}
     result = adopt_and_force.catch_up(machine, snapshot, entered, row.instance, row.now)
     if moved:
         event = CREATED if record.inserted and not record.version else adopt_and_force.ADOPTED
         write_step(row, bound, result, Cause(event, NOBODY))
-    elif (
+        return settle and _settle(row, bound, record)
+    if (
         result.snapshot.timers != snapshot.timers
         or result.snapshot.ticks != snapshot.ticks
         or result.invocations
@@ -219,6 +224,16 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine) -> None:
             _next_record(row, bound, record, result, record.version),
             is_transition=False,
         )
+    return False
+
+
+def _settle(row: LockedRow, bound: BoundMachine, before: StateData) -> bool:
+    row.reload_if_stale()
+    snapshot = row.record(bound).snapshot
+    new = [n for n in snapshot.configuration.nodes if entered_key(n.path) not in before.entered]
+    if result := adopt_and_force.settle(bound.machine, snapshot, new, row.instance, row.now):
+        write_step(row, bound, result, Cause(adopt_and_force.SETTLED, identify(SYSTEM)))
+    return result is not None
 
 
 def _next_record(

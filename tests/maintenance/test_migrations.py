@@ -1,5 +1,7 @@
 """Real makemigrations and migrate, in a project of their own."""
 
+import re
+
 import pytest
 
 from .project import block
@@ -110,20 +112,64 @@ def test_adopting_a_plain_table(project):
     assert said == "statekit.adopt Stop Stopped"
 
 
-def test_coming_from_django_fsm(project):
-    pytest.importorskip("django_fsm")
-    seed = """
-for body in ("text", "text", ""):
-    post = Post.objects.create(body=body)
-post = Post.objects.first(); post.publish(); post.save()
+FSM_STORY = """
+from itertools import product
+from types import SimpleNamespace
+states, events = ["draft", "published", "spam", "archived"], "publish scan withdraw archive".split()
+for state, body, name, event in product(states, ["", "http " * 3], ["ann", "bob"], events):
+    post = Post.objects.create(state=state, body=body, author="ann")
+    user = SimpleNamespace(username=name, has_perm=lambda *args: name == "bob")
+    if allowed := {allowed}:
+        {send}
+    post.refresh_from_db()
+    print(state, event, allowed, post.state, post.links, bool(post.published_at))
 """
-    adopt(project, "django-fsm", "shop_post", seed)
-    said = project.python("""
-        from django_statekit import SYSTEM
-        published, draft, empty = Post.objects.order_by("pk")
-        print(published.can("publish"), empty.can("publish"), draft.can("publish"))
-        draft.send("publish")
-        print(Post.objects.filter(state="published", published_at__isnull=False).count())
-        print(draft.can("archive"), draft.send("archive", actor=SYSTEM).target)
+
+
+def test_the_django_fsm_port_behaves_as_the_original(project):
+    pytest.importorskip("django_fsm")
+    project.write("shop/models.py", block("adopting.md", "django-fsm, before"))
+    project.manage("makemigrations")
+    project.manage("migrate")
+    original = project.python(
+        FSM_STORY.format(
+            allowed="event in [t.name for t in post.get_available_user_state_transitions(user)]",
+            send="getattr(post, event)(); post.save()",
+        )
+    )
+    assert "published scan True spam 3" in original
+    rows = project.python(ROWS.format(table="shop_post"))
+    project.write("shop/models.py", block("adopting.md", "django-fsm, after"))
+    assert project.manage("makemigrations").count("shop/migrations/") == 1
+    project.manage("migrate")
+    assert project.python(ROWS.format(table="shop_post")) == rows
+    ported = FSM_STORY.format(
+        allowed="post.can(event, actor=user)", send="post.send(event, actor=user)"
+    )
+    old_row = """
+print(Post.objects.filter(state="spam").first().send("archive", actor=user).target)
+print(post_machine.events["archive"].label, post_machine.events["archive"].meta)
+"""
+    assert project.python(ported + old_row) == original + "\narchived\nPut away {'icon': 'box'}"
+
+
+def test_converting_integers_and_keys_in_place(project):
+    pytest.importorskip("django_fsm")
+    project.write("shop/models.py", block("adopting.md", "Integers and keys, before"))
+    project.manage("makemigrations")
+    project.manage("migrate")
+    project.python("""
+        for state, stage in [(10, "new"), (20, "triaged")]:
+            Ticket.objects.create(state=state, stage=Stage.objects.create(id=stage).id)
     """)
-    assert said.split() == ["False", "False", "True", "2", "False", "archived"]
+    project.write("shop/models.py", block("adopting.md", "Integers and keys, after"))
+    project.manage("makemigrations")
+    renames = re.findall(r"RenameState\(.*\)", block("adopting.md", "Naming the numbers"))
+    project.migration("0003_names", *renames)
+    project.manage("migrate")
+    said = project.python("""
+        first, second = Ticket.objects.order_by("pk")
+        print(first.state, first.stage, second.state, second.stage)
+        print(first.send("close").target, first.stage_machine.send("triage").target)
+    """)
+    assert said.split() == ["open", "new", "closed", "triaged", "closed", "triaged"]

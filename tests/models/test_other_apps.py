@@ -1,4 +1,5 @@
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from celery import current_app
@@ -33,6 +34,14 @@ def test_model_bakery(clock):
     [bulk] = baker.make(models.UUIDKey, _quantity=1, _bulk_create=True)
     bulk.send("open")
     assert (bulk.entries, events(bulk)) == (2, ["create", "open"])
+
+
+@pytest.mark.parametrize("fill", [False, True])
+def test_django_dynamic_fixture(clock, fill):
+    make = partial(pytest.importorskip("ddf").G, Ticket, fill_nullable_fields=fill)
+    rows = [make(), make(state="open")]
+    clock.advance(HOUR)
+    assert [(fresh(row).state, row.entries) for row in rows] == [("new", 1), ("closed", 0)]
 
 
 def test_simple_history_sees_every_transition(clock):

@@ -105,6 +105,12 @@ def test_a_permission_is_needed_as_well(claim, ann, root, person):
     assert [claim.can("pay", actor=user) for user in (ann, root, payer)] == [False, False, True]
 
 
+def test_events_that_share_a_rule_share_a_query(claim, ann, django_assert_num_queries):
+    claim.state_machine.offers(actor=ann)  # The first call also reads the database's clock.
+    with django_assert_num_queries(1):
+        assert claim.state_machine.available_events(actor=ann)[:2] == ["vote", "reject"]
+
+
 def test_the_stored_row_decides(claim, ann):
     Claim.objects.update(author=ann)
     assert refused(claim, "vote", actor=ann) == "not_permitted"
