@@ -1,10 +1,10 @@
 """`Event(assigned=...)` as SQL, for one row and for a list of them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import chain, product
-from operator import and_, or_
+from operator import or_
 from typing import Any, TypeVar
 
 from django.db.models import Model, Q, QuerySet, Subquery
@@ -123,19 +123,25 @@ def _is_active_user(actor: Any) -> bool:
 
 
 def _handles(bound: BoundMachine, events: list[str]) -> Q:
-    def is_active(node: Node) -> Q:
-        return Q(**{f"{bound.name}__matches": node.path})
-
-    root = bound.machine.chart.root
-    handlers = [n for n in bound.machine.chart.nodes.values() if any(map(n.candidates, events))]
-    if root in handlers:
-        handlers = [child for child in root.children.values() if child.kind != "final"]
-    condition = reduce(or_, map(is_active, handlers), _NO_ROW)
+    """`Configuration.choices_for`, as a condition on the state column."""
+    chart, found = bound.machine.chart, _NO_ROW
+    unfinished = [top for top in chart.root.children.values() if top.kind != "final"]
+    for event in events:
+        deferring = [node for node in chart.nodes.values() if node.defers(event)]
+        for node in chart.nodes.values():
+            if node.candidates(event):
+                active = _in_one_of(bound, [node] if node.parent else unfinished)
+                hiding = list(filter(node.contains, deferring))
+                found |= active & ~_in_one_of(bound, hiding) if hiding else active
     # A parallel machine's regions stay active when it has finished.
-    return condition & ~_finished(root, is_active) if root.kind == "parallel" else condition
+    return found & ~_finished(bound, chart.root) if chart.root.kind == "parallel" else found
 
 
-def _finished(node: Node, is_active: Callable[[Node], Q]) -> Q:
+def _finished(bound: BoundMachine, node: Node) -> Q:
     if node.kind == "parallel":
-        return reduce(and_, (_finished(region, is_active) for region in node.children.values()))
-    return reduce(or_, map(is_active, [node] if node.kind == "final" else node.finals), _NO_ROW)
+        return Q(*(_finished(bound, region) for region in node.children.values()))
+    return _in_one_of(bound, [node] if node.kind == "final" else node.finals)
+
+
+def _in_one_of(bound: BoundMachine, nodes: Iterable[Node]) -> Q:
+    return reduce(or_, (Q((f"{bound.name}__matches", node.path)) for node in nodes), _NO_ROW)

@@ -167,6 +167,7 @@ def region(**options):
     [
         {"initial": "a", "on": {"go": To()}, "states": {"a": region(), "b": Final()}},
         {"initial": "a", "states": {"a": region(on={"*": To()}), "b": State()}},
+        {"initial": "a", "on": {"go": To()}, "states": {"a": region(defer="go"), "b": State()}},
         {"parallel": True, "states": {"a": region(on={"go": To()}), "b": region()}},
         {"parallel": True, "on": {"go": To()}, "states": {"a": region(), "b": State()}},
     ],
@@ -177,7 +178,7 @@ def test_the_list_has_the_states_that_handle_the_event(mount, ann, chart):
     values = ["a.x", "a.y", "b", "a.y|b.y", "a.x|b.y"]
     for value in filter(machine.configurations.parse, values):
         place(rows.create(), value)
-    expected = {row for row in rows.all() if row.can("go", actor=ann)}
+    expected = {row for row in rows.all() if "go" in row.state_machine.available_events(actor=ann)}
     assert expected
     assert set(rows.assigned_to(ann)) == expected
 
