@@ -9,7 +9,7 @@ from django_fsm import FSMField, transition
 from django_fsm_log.decorators import fsm_log_by, fsm_log_description
 from xstate_statemachine.contrib.django import StatechartField, StatechartModelMixin
 
-from django_statekit import Event, Invoke, Machine, State, To
+from django_statekit import Children, Event, Final, Invoke, Machine, State, To
 from django_statekit.models import StateField, StateMachineMixin
 
 
@@ -176,3 +176,41 @@ class XStateOrder(StatechartModelMixin, Columns):
         "states": {"a": {"on": {"flip": "b"}}, "b": {"on": {"flip": "a"}}},
     }
     statechart = StatechartField()
+
+
+consignment_machine = Machine(
+    "consignment",
+    initial="new",
+    states={
+        "new": State(on={"ship": "shipping"}),
+        "shipping": State(
+            invoke=Children("parcels", on_done="delivered", on_exit="cancel"), on={"stop": "new"}
+        ),
+        "delivered": Final(),
+    },
+)
+parcel_machine = Machine(
+    "parcel",
+    initial="packed",
+    states={
+        "packed": State(on={"deliver": "delivered", "cancel": "cancelled"}),
+        "delivered": Final(),
+        "cancelled": Final(),
+    },
+)
+
+
+class Consignment(StateMachineMixin, models.Model):
+    state = StateField(consignment_machine)
+
+
+class Parcel(StateMachineMixin, models.Model):
+    state = StateField(parcel_machine)
+    consignment = models.ForeignKey(Consignment, models.CASCADE, related_name="parcels")
+
+
+class LoneParcel(StateMachineMixin, models.Model):
+    """The same table, with no chart that waits for it."""
+
+    state = StateField(parcel_machine)
+    consignment = models.IntegerField(default=1, db_index=True)

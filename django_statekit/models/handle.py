@@ -96,9 +96,9 @@ class Handle(Generic[EventT, StateT]):
     send.alters_data = asend.alters_data = force.alters_data = True  # type: ignore[attr-defined]
 
     def wait_for(self, *paths: str, timeout: timedelta | float) -> str | None:
-        """The first of these states that the row is in, or has been in since this instance's step.
+        """The first of these states that the row is in, or has been in since it was read.
 
-        None if the timeout comes first, which cancels nothing. The instance is refreshed.
+        The instance is refreshed. None means that the timeout came first, which cancels nothing.
         """
         watch, timeout = self._watch("wait_for", paths), as_timedelta(timeout)
         waiting.wait_for(watch, timeout)

@@ -37,7 +37,9 @@ class Watch:
         data = own_data(bound, instance)
         self.object_id, self.run = bound.object_id(instance), data.get("run")
         self.version = data.get("version", 0)
-        self.seen: Any = object()  # the mark of the row at the last look
+        value = getattr(instance, bound.field.attname)
+        # The row's mark at the last look. An instance that is not there yet saves the first.
+        self.seen: Any = [] if self._wanted_in(value) else [value, self.version, data.get(STAMP)]
         self.stored: Model | None = None
         self.found: str | None = None
 
@@ -85,8 +87,8 @@ class Watch:
 
 def read_marks(db: str, bound: BoundMachine, keys: Sequence[Any]) -> dict[Any, Any]:
     """For each row that exists, something small that changes with every step."""
-    rows = all_rows(bound.model, db).order_by()
-    rows = rows.values_list("pk", bound.name, KeyTransform(STAMP, bound.data_field.name))
+    parts = (KeyTransform(key, bound.data_field.name) for key in ("version", STAMP))
+    rows = all_rows(bound.model, db).order_by().values_list("pk", bound.name, *parts)
     return {key: mark for chunk in chunks(keys) for key, *mark in rows.filter(pk__in=chunk)}
 
 
