@@ -176,13 +176,15 @@ class RowScan:
 
     def _without_jobs(self, stored: dict[Any, Any]) -> list[tuple[Any, RowProblem]]:
         """The rows that wait for a job that is missing or has finished."""
-        awaited = _awaited_jobs(stored)
+        awaited = _awaited_jobs(self.bound, stored)
         jobs = all_rows(Job, self.db).filter(id__in=awaited).values_list("id", "status")
         statuses = dict.fromkeys(awaited) | dict(jobs)
         lost = {job_id for job_id in awaited if statuses[job_id] in (None, *Job.FINISHED)}
         # Read those rows again: one that has taken a step meanwhile no longer waits for the job.
         rows = all_rows(self.bound.model, self.db).filter(pk__in={awaited[i][0] for i in lost})
-        awaited = _awaited_jobs(dict(rows.values_list("pk", self.bound.data_field.attname)))
+        awaited = _awaited_jobs(
+            self.bound, dict(rows.values_list("pk", self.bound.data_field.attname))
+        )
         found = [
             (key, RowProblem.FINISHED_JOB if statuses[job_id] else if_missing)
             for job_id, (key, if_missing) in awaited.items()
@@ -198,7 +200,7 @@ class RowScan:
         repair = partial(restore_timers, bound=self.bound)
 
         def job_ids(key: Any) -> list[UUID]:
-            return list(_awaited_jobs({key: stored.get(key)}))
+            return list(_awaited_jobs(self.bound, {key: stored.get(key)}))
 
         by_class = defaultdict(list)
         for key in dict.fromkeys(key for key, problem in found if problem.value[1] == _FIX):
@@ -230,12 +232,17 @@ def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
     return True
 
 
-def _awaited_jobs(stored: dict[Any, Any]) -> dict[UUID, tuple[Any, RowProblem]]:
+def _awaited_jobs(
+    bound: BoundMachine, stored: dict[Any, Any]
+) -> dict[UUID, tuple[Any, RowProblem]]:
     """For each job, the key of the row that waits for it, and the problem if it is missing."""
+    joins = dict.fromkeys(bound.machine.chart.joins, RowProblem.JOINS)
     return {
         UUID(job_id): (
             key,
-            RowProblem.TIMER_JOB if name in data.get("timers", ()) else RowProblem.CALL_JOB,
+            RowProblem.TIMER_JOB
+            if name in data.get("timers", ())
+            else joins.get(name, RowProblem.CALL_JOB),
         )
         for key, data in stored.items()
         if data and data.get("row") == str(key)

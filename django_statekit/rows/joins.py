@@ -1,7 +1,6 @@
 """A parent's side of `Children`: one job for the visit, which waits until a notice makes it due."""
 
 import random
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 from uuid import UUID
@@ -18,6 +17,7 @@ from . import job_changes
 from .access import identify
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
+from .new_jobs import new_job
 from .notices import take_notices
 from .relations import Relation, relation_of
 from .write_step import Cause, write_step
@@ -27,11 +27,17 @@ _SOONEST_LOOK = timedelta(minutes=5)
 _LATEST_LOOK = timedelta(days=1)
 
 
-def waiting_jobs(row: LockedRow, bound: BoundMachine) -> Iterator[Job]:
-    jobs = row.record(bound).jobs
-    for name in sorted(jobs.keys() & bound.machine.chart.joins):
-        if job := row.job(UUID(jobs[name])):
-            yield job
+def join_jobs(row: LockedRow, bound: BoundMachine) -> list[Job]:
+    """The jobs of the row's joins, made again if they are missing. Looking again does no harm."""
+    record, jobs = row.record(bound), []
+    for name in sorted(record.jobs.keys() & bound.machine.chart.joins):
+        job = row.job(job_id := UUID(record.jobs[name]))
+        if job is None:
+            job = new_job(row, bound, record, Job.Kind.JOIN, name, row.now, id=job_id)
+            row.jobs[job_id] = job
+            row.writes.add_job(job)
+        jobs.append(job)
+    return jobs
 
 
 def wake_joins(row: LockedRow, bound: BoundMachine) -> None:
@@ -39,7 +45,7 @@ def wake_joins(row: LockedRow, bound: BoundMachine) -> None:
     latest = take_notices(row, bound)
     if latest is None:
         return
-    for job in waiting_jobs(row, bound):
+    for job in join_jobs(row, bound):
         if job.due_at and not job.step_failures:
             due = latest if job.status == Job.Status.WAITING else max(latest, job.due_at)
             job_changes.store(row.writes, job, move(job.state, "put off", due_at=due))

@@ -93,8 +93,9 @@ def restore_timer_jobs(row: LockedRow, bound: BoundMachine) -> None:
 
 
 def restore_timers(row: LockedRow, bound: BoundMachine) -> None:
-    """Give the row every timer that its chart has for it, and each of them a job."""
+    """Give the row every timer and join that its chart has for it, and each of them a job."""
     restore_timer_jobs(row, bound)
+    joins.join_jobs(row, bound)
     fit_to_chart(row, bound)
     _release_stuck(row, bound)
 

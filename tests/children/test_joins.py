@@ -380,3 +380,15 @@ def test_a_join_that_a_fixture_lacks_is_made_again(shipping, clock, tmp_path):
     parcel.send("deliver")
     clock.advance(0)
     assert fresh(truck).state == "done"
+
+
+@pytest.mark.parametrize("is_noticed", [True, False])
+def test_a_job_that_was_lost_is_made_again(shipping, clock, is_noticed):
+    truck, parcel = shipping(1)
+    Job.objects.all().delete()
+    parcel.send("deliver")
+    if not is_noticed:
+        Job.objects.all().delete()
+        call_command("statekit", "doctor", "--fix", "--database", "default")
+    clock.advance(0)
+    assert fresh(truck).state == "done"
