@@ -57,8 +57,8 @@ class Pruning:
                         lasts.append(last)
                     last = _OldEntry(entry_id, machine, object_id, run)
             yield self._remove(all_rows(Entry, self.db), [*ids, *self._unneeded(lasts)])
-        if last:
-            yield self._remove(all_rows(Entry, self.db), list(self._unneeded([last])))
+        if last and (ids := list(self._unneeded([last]))):
+            yield self._remove(all_rows(Entry, self.db), ids)
 
     def _unneeded(self, lasts: list[_OldEntry]) -> Iterator[UUID]:
         """Those of deleted rows, and all of them if there is no cut."""

@@ -28,6 +28,7 @@ from django_statekit.tables import Entry, Job
 from .access import NOBODY
 from .baseline import set_baseline
 from .bound_machine import BoundMachine, machines_of
+from .joins import join_jobs
 from .locked_row import LockedRow, run_or_queue
 from .new_jobs import new_job
 from .state_data import own_data
@@ -106,16 +107,15 @@ def _carry_on(row: LockedRow, bound: BoundMachine, is_rewound: bool) -> None:
 def _restore_jobs(row: LockedRow, bound: BoundMachine) -> None:
     """Nobody knows whether a call without its job was made, so it waits for an operator."""
     restore_timer_jobs(row, bound)
-    record, chart = row.record(bound), bound.machine.chart
-    for name in record.jobs.keys() & {*chart.invocations, *chart.joins}:
+    join_jobs(row, bound)
+    record = row.record(bound)
+    for name in record.jobs.keys() & bound.machine.chart.invocations:
         if row.job(job_id := UUID(record.jobs[name])):
             continue
-        kind = Job.Kind.JOIN if name in chart.joins else Job.Kind.INVOCATION
+        kind, snapshot = Job.Kind.INVOCATION, record.snapshot
         job = row.jobs[job_id] = new_job(row, bound, record, kind, name, row.now, id=job_id)
-        if kind == Job.Kind.INVOCATION:
-            snapshot = record.snapshot
-            job.data = invocation_data(bound.machine, name, snapshot.invocations[name], snapshot)
-            vars(job).update(rules.lost(job.state)._asdict())
+        job.data = invocation_data(bound.machine, name, snapshot.invocations[name], snapshot)
+        vars(job).update(rules.lost(job.state)._asdict())
         row.writes.add_job(job)
 
 

@@ -100,18 +100,18 @@ def test_a_sweep_that_is_disabled_in_the_database_scheduler(project):
 
 
 @pytest.mark.parametrize(
-    ("args", "line"),
+    ("args", "line", "counts"),
     [
-        (["doctor"], 'app.order.state on "default": {} rows so far'),
-        (["prune", "--older-than", 0], 'History entries on "default": {} so far'),
+        (["doctor"], 'app.order.state on "default": {} rows so far', [3, 4]),
+        (["prune", "--older-than", 0], 'History entries on "default": {} so far', [0, 0]),
     ],
 )
-def test_long_commands_show_progress_on_stderr(clock, statekit, monkeypatch, args, line):
+def test_long_commands_show_progress_on_stderr(clock, statekit, monkeypatch, args, line, counts):
     waiting_orders(4)
     clock.advance(timedelta(seconds=1))
     monkeypatch.setattr(subcommands, "_PROGRESS_SECONDS", 0)
     assert "so far" not in statekit(*args, stderr=(errors := StringIO()))
-    assert errors.getvalue().splitlines() == [line.format(3), line.format(4)]
+    assert errors.getvalue().splitlines() == list(map(line.format, counts))
     waiting_orders(1)
     statekit(*args, verbosity=0, stderr=(errors := StringIO()))
     assert not errors.getvalue()
