@@ -12,7 +12,7 @@ from django_statekit.middleware import Middleware, check_middleware
 from django_statekit.retry import Retry, as_timedelta
 
 from . import limits
-from .codecs import context_codec
+from .codecs import ANY_PAYLOAD, context_codec
 from .definition import (
     At,
     BaseState,
@@ -26,7 +26,7 @@ from .definition import (
     To,
     Version4To,
 )
-from .errors import ChartError, suggestion
+from .errors import ChartError, Unstorable, suggestion
 from .names import duration_name, function_name, humanize, name_problem, plain
 from .nodes import (
     INTERNAL,
@@ -186,6 +186,8 @@ class _Compiler:
         node.exit = self.functions(node, "an exit action", definition.exit)
         tags = definition.tags
         node.tags = frozenset([tags] if isinstance(tags, str) else tags)
+        if definition.output is not None:
+            node.output = self.output(node, definition.output)
         if not isinstance(definition, State):
             return
         self.link_initial(node, definition)
@@ -214,6 +216,21 @@ class _Compiler:
         node.wildcards = tuple(sorted(filter(is_wildcard, node.on), key=len, reverse=True))
         node.always = self.transitions(node, "", "its always", definition.always)
         node.deferred = self.deferred(node, definition.defer)
+
+    def output(self, node: Node, written: Any) -> Any:
+        if node.parent and node.kind != "final":
+            self.fail(f'{node} has an "output", which only a final state or the root can have.')
+        if not callable(written):
+            try:
+                return ANY_PAYLOAD.store(written)
+            except Unstorable as error:
+                self.fail(f"the output of {node} cannot be used: {error}")
+        if not (node.parent and node.parent.parent):
+            self.fail(
+                f"the output of {node} is a function, but no step follows the machine's end. Use "
+                "a plain value, or step.emit() in an entry action."
+            )
+        return self.functions(node, "the output", written)[0]
 
     def deferred(self, node: Node, written: Any) -> tuple[str, ...]:
         events = sorted(written, key=str) if isinstance(written, Set) else listed(written)

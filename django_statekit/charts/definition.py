@@ -155,6 +155,7 @@ class BaseState:
     tags: str | Sequence[str] = ()
     description: str = ""
     meta: Any = None
+    output: Any = None  # of a final state or the root: a value, or a function of the step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +179,7 @@ class Parallel(State):
 
 @dataclass(frozen=True, kw_only=True)
 class Final(BaseState):
-    """Entering it finishes its parent."""
+    """Entering it finishes its parent, whose `on_done` gets its `output` as the payload."""
 
 
 @dataclass(frozen=True)

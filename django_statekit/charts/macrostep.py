@@ -29,6 +29,7 @@ from .snapshot import (
 )
 from .step import Refuse, Step
 from .ticks import NEVER, Schedule, as_period, as_zone, series_name
+from .values import IMMUTABLE, decode, fingerprint
 
 T = TypeVar("T")
 
@@ -256,7 +257,16 @@ class Macrostep(Step):
             for join in node.joins:
                 self.set_join(join, JOIN_WAITING)
             for event in done_events:
-                self._enqueue(event)
+                self._enqueue(event, *self._output_for(event, node))
+
+    def _output_for(self, event: str, final: Node) -> tuple[Any, Any]:
+        """The payload of a done event. A parallel state has no one final state, and so none."""
+        parent, output = final.parent, final.output
+        if output is None or not (parent and parent.kind == "compound"):
+            return None, None
+        if event != parent.done_event:
+            return None, None
+        return ANY_PAYLOAD.parse(output(self)) if callable(output) else (decode(output), output)
 
     def settle(self) -> None:
         """Take `always` transitions and raised events until none is left."""
@@ -269,8 +279,10 @@ class Macrostep(Step):
 
     def _run_microsteps(self) -> None:
         visited: list[Configuration] = []
+        is_idle = False  # the last microstep was an `always` that changed nothing
         while not self._configuration.done:
-            selected = self.select(ALWAYS) if self._configuration.has_always else ()
+            tries_always = self._configuration.has_always and not is_idle
+            selected, is_idle = self.select(ALWAYS) if tries_always else (), False
             # As in XState, an `always` with no target and no action is the last one taken.
             if not any(transition.targets or transition.actions for transition in selected):
                 if not self._raised:
@@ -279,10 +291,19 @@ class Macrostep(Step):
                 if not (selected := self.select(self.event)):
                     self.defer()
                     continue
-            self.take(selected)
+            if any(transition.targets or transition.event for transition in selected):
+                self.take(selected)
+            else:
+                is_idle = not self._changes_anything(selected)
             visited.append(self._configuration)
             if len(visited) > limits.STEPS_PER_EVENT:
                 raise self._never_settles(visited[len(visited) // 2 :])
+
+    def _changes_anything(self, selected: tuple[Transition, ...]) -> bool:
+        """Take transitions with no target, and say whether the context or the row has changed."""
+        context, fields = self._machine.context_codec.copy(self._context), _fields(self.instance)
+        self.take(selected)
+        return bool(self._context != context) or _fields(self.instance) != fields
 
     def run_internal(self) -> Result:
         """Run an event that the library made, which nothing has to handle."""
@@ -465,6 +486,16 @@ class Macrostep(Step):
             list_work(result, before)
             result.kept = self._work.kept
         return result
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    """Enough of an instance to tell whether an action has edited it."""
+    attributes = getattr(instance, "__dict__", {"": instance})
+    return {
+        name: value if type(value) in IMMUTABLE else fingerprint(value) or id(value)
+        for name, value in attributes.items()
+        if not name.startswith("_")
+    }
 
 
 def list_work(result: Result, before: Snapshot) -> None:

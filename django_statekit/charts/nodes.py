@@ -50,6 +50,7 @@ class Node:
     entry: tuple[Action, ...] = ()
     exit: tuple[Action, ...] = ()
     tags: frozenset[str] = frozenset()
+    output: Any = None  # in stored form, unless it is a function
     on: dict[str, tuple[Transition, ...]] = field(default_factory=dict)  # internal events too
     wildcards: tuple[str, ...] = ()  # keys of `on`, longest first
     always: tuple[Transition, ...] = ()

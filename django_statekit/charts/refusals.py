@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from . import limits
 from .codecs import describe, errors_by_field
+from .compiler import listed
 from .definition import Event
 from .errors import EventRefused, Unstorable, suggestion
 from .snapshot import DeferredEvent, Snapshot
@@ -62,7 +63,10 @@ def not_taken(
     opening = f'{subject(machine, instance)} cannot "{event}" in state "{snapshot.value}"'
     if snapshot.configuration.choices_for(event):
         reason = "" if refusal is None else str(refusal.reason)
-        return EventRefused(f"{opening}: {reason or 'a guard refused it.'}", "guard_failed", reason)
+        message = f"{opening}: {reason or 'a guard refused it.'}"
+        given = {} if refusal is None else refusal.errors or {}
+        errors = {name: [str(text) for text in listed(texts)] for name, texts in given.items()}
+        return EventRefused(message, "guard_failed", reason, errors)
     if snapshot.done:
         return EventRefused(f"{opening}. It has finished and accepts no events.", "wrong_state")
     # This message reaches outside callers, who must not learn of private events.

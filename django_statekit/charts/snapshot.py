@@ -13,6 +13,7 @@ from .context_keys import Record
 from .errors import EventRefused, suggestion
 from .names import plain
 from .nodes import Chart, Join, Node
+from .values import decode
 
 
 class TimerState(NamedTuple):
@@ -138,6 +139,14 @@ class Snapshot:
     @property
     def done(self) -> bool:
         return self.configuration.done
+
+    @property
+    def output(self) -> Any:
+        """Once the machine has finished: the root's `output`, or else its final state's."""
+        root = self.configuration.chart.root
+        ends = (root, *(node for node in root.finals if node.path in self.configuration.paths))
+        given = (node.output for node in ends if self.done and node.output is not None)
+        return decode(next(given, None))
 
     @property
     def tags(self) -> frozenset[str]:

@@ -1,7 +1,8 @@
 """What guards, actions and delays are given."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic
 
@@ -14,9 +15,10 @@ PayloadT = TypeVar("PayloadT", covariant=True, default=Any)
 
 @dataclass(frozen=True)
 class Refuse:
-    """A guard's false answer, with a reason for people."""
+    """A guard's false answer, with a reason for people, and perhaps messages by payload field."""
 
     reason: Any
+    errors: Mapping[str, str | Sequence[str]] | None = field(default=None, hash=False)
 
     def __bool__(self) -> bool:
         return False

@@ -61,7 +61,8 @@ class _WizardStep:
             data = ANY_PAYLOAD.load(self.codec.parse(sent)[1])
             answer = self.validator({} if data is None else data) if self.validator else True
         except ValidationError as error:
-            return Refuse(describe(errors_by_field(error)))
+            errors = errors_by_field(error)
+            return Refuse(describe(errors), errors)
         except ValueError as error:
             return Refuse(str(error))
         except (LookupError, TypeError, AttributeError) as error:
@@ -135,7 +136,9 @@ def _forward(page: _WizardStep, target: str | None, has_secrets: bool) -> To:
         )
 
     def is_valid(step: Step) -> bool | Refuse:
-        return answer if isinstance(answer := cleaned(step), Refuse) else True
+        if not isinstance(answer := cleaned(step), Refuse):
+            return True
+        return Refuse(answer.reason, answer.errors or {"": answer.reason})
 
     def keep(step: Step) -> None:
         step.context.data[page.name] = cleaned(step)

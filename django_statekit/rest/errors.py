@@ -54,7 +54,7 @@ def refusal_body(refusal: EventRefused) -> ErrorBody:
         # Its own message is for developers, and may quote the context.
         detail = "This row does not fit the current chart. An administrator must repair it."
         return {"code": refusal.code, "detail": detail}
-    if refusal.code == "invalid_payload":
+    if refusal.code == "invalid_payload" or refusal.errors:
         return {"code": refusal.code, "detail": str(refusal), "errors": refusal.errors}
     return {"code": refusal.code, "detail": str(refusal)}
 

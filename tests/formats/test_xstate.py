@@ -335,7 +335,7 @@ def circular():
     ("config", "message"),
     [
         (chart({"activities": ["beep"]}), '"activities"'),
-        (chart({"type": "final", "output": {"a": 1}}), '"output"'),
+        (chart({"output": {"a": 1}}), '"output"'),
         (chart({"entyr": "x"}), 'Did you mean "entry"'),
         (chart({"on": {"go": {"target": "b", "gaurd": "x"}}}), 'Did you mean "guard"'),
         (chart({"on": {"go": {"target": "b", "guard": "x", "cond": "y"}}}), '"cond"'),

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 from pydantic import BaseModel, SecretStr
 
-from django_statekit import Refuse
+from django_statekit import EventRefused, Refuse
 from django_statekit.recipes import wizard
 from tests.recipes.helpers import heard, refused
 
@@ -84,3 +84,18 @@ def test_a_secret_in_a_step_stays_out_of_history(on_row):
     assert machine.send("submit") == "submitting"
     assert machine.context.data["account"]["password"].get_secret_value() == "hunter2"
     assert "hunter2" not in repr(list(machine.driver.row.state_machine.history().values()))
+
+
+def test_errors_come_by_field(run):
+    def has_email(data):
+        return Refuse("Check the form.", {"email": "Enter an address."})
+
+    cases = [
+        (dict[str, int], {"age": ["Input should be a valid integer"]}),
+        (has_email, {"email": ["Enter an address."]}),
+        (lambda data: Refuse("Closed."), {"": ["Closed."]}),
+    ]
+    for rule, errors in cases:
+        with pytest.raises(EventRefused) as caught:
+            run(wizard({"first": rule, "last": None})).send("next", {"age": None})
+        assert (caught.value.code, caught.value.errors) == ("guard_failed", errors)

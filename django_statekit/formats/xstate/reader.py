@@ -31,6 +31,7 @@ _STATE_KEYS = {
     *_NOTES,
     *("id", "key", "type", "parallel", "initial", "states", "history", "target", "tags"),
     *("entry", "exit", "onEntry", "onExit", "on", "always", "after", "invoke", "onDone"),
+    *("output", "data"),
 }
 _ROOT_KEYS = {
     *_STATE_KEYS,
@@ -228,6 +229,7 @@ class Reader:
             ],
             "description": str(config.get("description") or ""),
             "meta": deepcopy(config.get("meta")),
+            "output": self._output(state),
         }
         kinds: dict[str, type[State]] = {"final": OpenFinal, "parallel": Parallel}
         return kinds.get(kind, State)(
@@ -252,6 +254,19 @@ class Reader:
         if failed:
             self.fail(f'"{invoke.name}" in {state} is Children, which never fails. Remove onError.')
         return replace(invoke, on_done=on_done)
+
+    def _output(self, state: StateConfig) -> Any:
+        if function := state.config.get("x-output"):
+            return self.implementations.actions(state, function)[0]
+        output = self._new_or_old(state, state.config, "output", "data")
+        if isinstance(output, str) and output.startswith("{{"):
+            problem = (
+                f"the `output` of {state} is JavaScript, which cannot run here. Write a value, or "
+                'name a function from actions= in "x-output".'
+            )
+            self._fail_or_warn("no_output", state, problem)
+            return None
+        return output
 
     def _new_or_old(self, state: StateConfig, config: Mapping[str, Any], new: str, old: str) -> Any:
         if config.get(new) and config.get(old):

@@ -28,6 +28,11 @@ def load(source: Source) -> Mapping[str, Any]:
     config = _parse(source) if isinstance(source, str | bytes) else source
     if not isinstance(config, Mapping):
         _fail(f"must be a JSON object, not {type(config).__name__}.")
+    if config.keys() >= {"order", "transitions"} or config.keys() >= {"config", "implementations"}:
+        _fail(
+            "is a whole machine, as JSON.stringify(machine) writes it. Export its config "
+            "instead: JSON.stringify(machine.config)."
+        )
     _measure(config)
     return config
 

@@ -13,6 +13,7 @@ from django_statekit.charts.definition import History
 from django_statekit.charts.errors import ChartError
 from django_statekit.charts.names import function_name
 from django_statekit.charts.nodes import INTERNAL, Chart, Invocation, Join, Node, Timer, Transition
+from django_statekit.charts.values import decode
 
 from .events import PREFIXES, RESERVED, WILDCARDS
 from .implementations import NamedFunction
@@ -201,7 +202,16 @@ class Writer:
             always=self._branches(node.always),
             on={self._event(node, event): self._branches(on[event]) for event in on},
             states={child.key: self._state(child) for child in inside},
-        ) | _present(**{"x-defer": list(node.deferred)})
+        ) | self._extras(node)
+
+    def _extras(self, node: Node) -> dict[str, Any]:
+        """XState ignores the keys that start with "x-"."""
+        extras: dict[str, Any] = {"x-defer": list(node.deferred)} if node.deferred else {}
+        if callable(node.output):
+            extras["x-output"] = self._function("actions", node.output, node)
+        elif node.output is not None:
+            extras["output"] = self._json(decode(node.output), f"the output of {node}")
+        return extras
 
 
 def _present(**parts: Any) -> dict[str, Any]:
