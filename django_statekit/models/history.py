@@ -36,12 +36,21 @@ def state_of_each_row_at(bound: BoundMachine, moment: Any) -> Subquery:
     column = pk
     while column.remote_field:
         column = column.target_field  # type: ignore[attr-defined]
-    # The databases would spell other keys, such as UUIDs, in their own ways.
-    is_plain = isinstance(column, IntegerField | CharField)
-    object_id = Cast(OuterRef(pk.attname), CharField()) if is_plain else from_data("row")
+    object_id: Any = OuterRef(pk.attname)
+    if isinstance(column, IntegerField):
+        object_id = _Digits(object_id, CharField())
+    elif not isinstance(column, CharField) or column.db_collation:
+        # The databases would spell or compare other keys, such as UUIDs, in their own ways.
+        object_id = from_data("row")
     entries = Entry.objects.filter(object_id=object_id, run=from_data("run"))
     moment = OuterRef(moment.name) if isinstance(moment, F) else as_moment(moment)  # type: ignore[attr-defined]
     return Subquery(state_at(entries, moment), output_field=TextField())
+
+
+class _Digits(Cast):
+    def as_mysql(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        # A cast has the connection's collation, which may clash with the column's. This yields.
+        return self.as_sql(compiler, connection, template="CONCAT(%(expressions)s)")
 
 
 def as_moment(moment: date) -> datetime:

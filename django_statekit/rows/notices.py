@@ -94,7 +94,7 @@ def notice_departures(db: str, relations: Iterable[Relation], keys: Sequence[Any
         select_sql.lock_database(db, relation.model)
         rows = all_rows(relation.model, db).select_for_update().order_by("pk")
         values: set[Any] = set()
-        for chunk in chunks(sorted(keys)):
+        for chunk in chunks(sorted(map(relation.model._meta.pk.to_python, keys))):
             locked = rows.filter(pk__in=chunk)
             values.update(locked.values_list(relation.foreign_key.attname, flat=True))
         now = clock.read(db)

@@ -3,6 +3,7 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 from django.contrib.auth.models import AnonymousUser, User
+from django.db import connection
 from django.db.models import F
 
 from django_statekit import SYSTEM, EventRefused, Machine, State
@@ -46,12 +47,25 @@ def test_before_during_and_after_each_step(clock):
         Order.objects.with_state_at(None)
 
 
-def test_every_kind_of_key(clock):
+def test_every_kind_of_key(clock, other_collation):
     truck, lamp = Truck.objects.create(), Lamp.objects.create(code="é 1")
     lamp.dimmer_machine.send("flip")
     assert [state_at(lamp, START, field) for field in ("power", "dimmer")] == ["off", "on"]
     assert state_at(Trailer.objects.create(truck=truck), START) == "owed"
     assert state_at(Crate.objects.create(carrier=truck), START) == "packed"
+
+
+@pytest.fixture
+def other_collation(db):
+    """On MySQL, the connection's collation need not be the tables'."""
+    is_mysql = connection.vendor == "mysql"
+    with connection.cursor() as cursor:
+        if is_mysql:
+            cursor.execute("SET @was = @@collation_connection")
+            cursor.execute("SET collation_connection = 'utf8mb4_swedish_ci'")
+        yield
+        if is_mysql:
+            cursor.execute("SET collation_connection = @was")
 
 
 def test_a_key_that_is_used_again_has_no_past(clock):
