@@ -289,9 +289,9 @@ class MemoryJobs:
             state = state._replace(effect=Effect.UNKNOWN)
         return self._new_job(name, state, given.key)
 
-    def _new_job(self, name: str, state: JobState, key: str = "") -> MemoryJob:
+    def _new_job(self, name: str, state: JobState, call_key: str = "") -> MemoryJob:
         function = find_function(self._machine, name, state)
-        job = MemoryJob(name, function.name, state, key or uuid4().hex)
+        job = MemoryJob(name, function.name, state, call_key or uuid4().hex)
         placed = placement(function.middleware, self._next_call(job, function))
         job.state = state._replace(due_at=self._now() + as_timedelta(placed.delay))
         if state.kind == Kind.INVOCATION:
