@@ -58,6 +58,7 @@ INSTALLED_APPS = [
     "drf_spectacular",
     "django_statekit",
     "shop",
+    "billing",
     "tasks",
     "microwave",
 ]

@@ -3,6 +3,7 @@ from django.urls import include, path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import DefaultRouter
 
+from billing.webhooks import gateway_webhook
 from shop.api import OrderViewSet, ShipmentViewSet
 from shop.webhooks import bank_webhook
 
@@ -19,4 +20,5 @@ urlpatterns = [
     path("api/", include(router.urls)),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
     path("webhooks/bank/", bank_webhook, name="bank-webhook"),
+    path("webhooks/gateway/", gateway_webhook, name="gateway-webhook"),
 ]

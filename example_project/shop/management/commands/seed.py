@@ -3,7 +3,9 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import BaseCommand
 from django.db import transaction
+from django.utils import timezone
 
+from billing.models import Subscription
 from django_statekit import SYSTEM
 from microwave.models import Microwave
 from shop.models import Checkout, Order, Product
@@ -35,6 +37,9 @@ class Command(BaseCommand):
         Checkout.objects.create(product=teapot)
         Checkout.objects.create(product=teapot, quantity=6)
         Checkout.objects.create(product=teapot, country="Atlantis")
+
+        for customer in ["Pays each month", "Has a declined card"]:
+            Subscription.objects.create(customer=customer, trial_ends_at=timezone.now())
 
         Task.objects.get_or_create(id="nightly-backup")
         Microwave.objects.get_or_create(name="Kitchen")
