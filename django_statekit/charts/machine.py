@@ -54,7 +54,6 @@ class BaseMachine:
         definition = Parallel(**root) if parallel else State(**root)
         self.chart = compile_chart(self.name, definition, context, middleware, imported)
         self.configurations = Configurations(self.chart)
-        self._is_imported = imported
         self.declared_context = context
         self.context_codec = self.chart.context_codec
         keys = {k: None for node in self.chart.nodes.values() for k in node.on}
@@ -114,14 +113,6 @@ class BaseMachine:
         if (isinstance(name, str) and name in self.events) or self._matches_wildcard(name):
             return name
         raise refusals.unknown_event(self.name, name, self.events)
-
-    def check_raised(self, event: str) -> None:
-        """An imported chart drops a raised event that it does not know, as XState does."""
-        if not (event in self.events or self._is_imported or self._matches_wildcard(event)):
-            raise ChartError(
-                f'Machine "{self.name}" raises the event "{event}", which no state handles.'
-                + (suggestion(event, self.events) or " Add a transition for it.")
-            )
 
     def parse(self, event: str, payload: Any) -> tuple[Any, Any]:
         """Validate a payload. Returns what guards and actions see, and its stored form."""

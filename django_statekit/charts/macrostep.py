@@ -44,8 +44,6 @@ class MachineCodecs(Protocol):
 
     def parse(self, event: str, payload: Any) -> tuple[Any, Any]: ...
 
-    def check_raised(self, event: str) -> None: ...
-
 
 class PendingWork(NamedTuple):
     """A step's own copy of a snapshot's timers and invocations."""
@@ -146,7 +144,6 @@ class Macrostep(Step):
 
     def raise_event(self, name: str, payload: Any = None) -> None:
         name = self._count_send("raised event", name)
-        self._machine.check_raised(name)
         self._enqueue(name, *self._machine.parse(name, payload))
 
     def emit(self, name: str, payload: Any = None) -> None:

@@ -57,7 +57,7 @@ class Step(ABC, Generic[RowT, ContextT, PayloadT]):
 
     @abstractmethod
     def raise_event(self, name: str, payload: Any = None) -> None:
-        """Handle another event before this step ends. It is dropped if no active state takes it."""
+        """Handle another event before this step ends. If no state handles it, it is dropped."""
 
     @abstractmethod
     def emit(self, name: str, payload: Any = None) -> None:

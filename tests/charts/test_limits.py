@@ -108,7 +108,7 @@ def test_an_action_that_never_stops_sending(send):
             send(step)
 
     with pytest.raises(NeverSettles, match="limit of 100,000"):
-        after(chart({"a": State(entry=endless, on={"x": To()})}))
+        after(chart({"a": State(entry=endless)}))
 
 
 def regions(size, to):

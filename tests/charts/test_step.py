@@ -156,21 +156,13 @@ def test_a_raised_event_brings_its_own_payload_and_an_unhandled_one_is_dropped()
     seen = []
 
     def relay(step):
-        step.raise_event("elsewhere")
-        step.raise_event("mouse.up")
+        step.raise_event("nobody")
         step.raise_event("inner", step.payload + 1)
 
     inner = To(do=lambda step: seen.append((step.event, step.payload)))
-    other = State(on={"elsewhere": "a", "mouse.*": "a"})
-    machine = chart({"a": State(on={"go": To(do=relay), "inner": inner}), "b": other})
+    machine = chart({"a": State(on={"go": To(do=relay), "inner": inner})})
     machine.transition(after(machine), "go", 1)
     assert seen == [("inner", 2)]
-
-
-def test_raising_an_event_that_no_state_handles_is_an_error():
-    misspell = To(do=lambda step: step.raise_event("aprove"))
-    with pytest.raises(ChartError, match=r'raises the event "aprove".*Did you mean "approve"'):
-        after(chart({"a": State(on={"go": misspell, "approve": "a"})}), "go")
 
 
 class Price(BaseModel):
