@@ -211,7 +211,7 @@ def test_a_null_transition_hides_the_event_from_ancestors():
 @pytest.mark.parametrize(
     ("transition", "root", "version", "actions"),
     [
-        ("a", {}, 5, []),
+        ("a", {}, None, []),
         ("a", {}, 4, ["out", "in"]),
         ("a", {"predictableActionArguments": True}, None, ["out", "in"]),
         ("a", {"predictableActionArguments": True}, 5, []),
@@ -240,11 +240,7 @@ def test_a_self_transition_follows_its_version(transition, root, version, action
 def test_a_config_must_name_its_version_only_if_that_matters(a, differs):
     found = Machine.from_xstate(chart(a), strict=False).lint()
     assert ("no_version" in [finding.code for finding in found]) == differs
-    if differs:
-        with pytest.raises(ChartError, match=r'"a" for "go" runs differently.* Pass version=4'):
-            run(chart(a))
-    else:
-        assert run(chart(a), "go", version=4) == run(chart(a), "go")
+    assert run(chart(a), "go", version=4 + differs) == run(chart(a), "go")
 
 
 def test_version_4_spellings():

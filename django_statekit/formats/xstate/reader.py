@@ -337,7 +337,7 @@ class Reader:
             guards.append(self.implementations.state_in(tested))
         reenter = self._reenters(config, where)
         if self.version is None and targets:
-            self._require_version(state, targets, config, where)
+            self._note_missing_version(state, targets, config, where)
         if self.version == 4:
             is_version_4 = bool(targets) and version4.may_keep_states(state, targets, reenter)
         else:
@@ -362,7 +362,7 @@ class Reader:
             return bool(reenter)
         return version4.reenters_by_default(listed(config.get("target") or ()))
 
-    def _require_version(
+    def _note_missing_version(
         self, state: StateConfig, targets: list[StateConfig], config: Mapping[str, Any], where: str
     ) -> None:
         reenter = version4.reenters_by_default(listed(config["target"]))
@@ -371,7 +371,7 @@ class Reader:
                 f"{where} runs differently in XState 4 and 5, and nothing in the config says "
                 "which it is for. Pass version=4 or version=5."
             )
-            self._fail_or_warn("no_version", state, problem)
+            self.tolerated.append(Finding("no_version", problem, state.path))
 
 
 def _paths(states: list[StateConfig]) -> list[str] | None:
