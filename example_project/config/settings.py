@@ -61,6 +61,7 @@ INSTALLED_APPS = [
     "billing",
     "tasks",
     "microwave",
+    "approvals",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
@@ -86,6 +87,7 @@ TEMPLATES = [
     }
 ]
 ROOT_URLCONF = "config.urls"
+LOGIN_URL = "admin:login"
 STATIC_URL = "static/"
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
@@ -111,6 +113,7 @@ LOGGING = {
         "django": {"level": "ERROR"},
         "django.server": {"level": "ERROR"},
         "django_statekit.middleware": {"level": "INFO"},
+        "approvals": {"level": "INFO"},
         "microwave": {"level": "INFO"},
     },
 }

@@ -19,6 +19,7 @@ urlpatterns = [
     path("admin/", admin.site.urls),
     path("api/", include(router.urls)),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
+    path("purchases/", include("approvals.urls")),
     path("webhooks/bank/", bank_webhook, name="bank-webhook"),
     path("webhooks/gateway/", gateway_webhook, name="gateway-webhook"),
 ]

@@ -5,6 +5,7 @@ from django.core.management.base import BaseCommand
 from django.db import transaction
 from django.utils import timezone
 
+from approvals.models import Purchase
 from billing.models import Subscription
 from django_statekit import SYSTEM
 from microwave.models import Microwave
@@ -43,3 +44,10 @@ class Command(BaseCommand):
 
         Task.objects.get_or_create(id="nightly-backup")
         Microwave.objects.get_or_create(name="Kitchen")
+
+        for name in {"ann", "bob"}.difference(User.objects.values_list("username", flat=True)):
+            User.objects.create_user(name, password="demo", is_staff=True)
+        ann, bob, demo = (User.objects.get(username=name) for name in ("ann", "bob", "demo"))
+        purchase = Purchase.objects.create(title="Standing desk", amount=450, author=ann)
+        purchase.approvers.set([bob, demo])
+        purchase.send("approve", actor=bob)
