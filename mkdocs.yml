@@ -23,6 +23,7 @@ nav:
       - recipes.md
   - Ways in:
       - admin.md
+      - people.md
       - rest.md
       - live.md
       - commands.md

@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from django_statekit.facade import assigned_to, machines_of
+from django_statekit.facade import assigned_to, machines_on
 
 
 class AssignedFilter(SimpleListFilter):
@@ -23,4 +23,4 @@ class AssignedFilter(SimpleListFilter):
             return queryset
         if self.value() != "me":
             raise IncorrectLookupParameters('"assigned" can only be "me".')
-        return assigned_to(queryset, machines_of(queryset.model), request.user)
+        return assigned_to(queryset, machines_on(queryset.model), request.user)

@@ -181,12 +181,12 @@ class Handle(Generic[EventT, StateT]):
         return [event for event, refusal in offers.items() if refusal is None]
 
     async def arefusal(
-        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+        self, event: EventT, payload: Any = None, *, actor: Any = None, external: bool = False
     ) -> EventRefused | None:
         return await sync_to_async(self.refusal)(event, payload, actor=actor, external=external)
 
     async def acan(
-        self, event: str, payload: Any = None, *, actor: Any = None, external: bool = False
+        self, event: EventT, payload: Any = None, *, actor: Any = None, external: bool = False
     ) -> bool:
         return await sync_to_async(self.can)(event, payload, actor=actor, external=external)
 

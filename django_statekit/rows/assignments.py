@@ -43,8 +43,10 @@ def is_assigned(
         return False
     answers, rule = {} if answers is None else answers, id(declared.assigned)
     if rule not in answers:
-        row = QuerySet(instance._meta.model, using=instance._state.db).filter(pk=instance.pk)
-        answers[rule] = row.filter(_condition(machine, event, actor)).exists()
+        rows: QuerySet[Any] = QuerySet(instance._meta.model, using=instance._state.db)
+        answers[rule] = (
+            rows.filter(pk=instance.pk).filter(_condition(machine, event, actor)).exists()
+        )
     return answers[rule]
 
 
@@ -71,7 +73,7 @@ def assigned_to(
 
 
 def _matching(model: type[Model], states: Q, condition: Q) -> QuerySet[Any]:
-    rows = QuerySet(model).filter(states)
+    rows: QuerySet[Any] = QuerySet(model).filter(states)
     if len(alternatives := _alternatives(condition)) > 1:
         return rows.filter(_in_any(list(map(rows.filter, alternatives)))).filter(condition)
     return rows.filter(condition)

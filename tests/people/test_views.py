@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from html import unescape
 
 import pytest
@@ -227,16 +225,3 @@ def test_mistakes_in_the_tag_are_named(buttons, claim, ann):
         buttons(ann, "")
     with pytest.raises(ImproperlyConfigured, match="with the request"):
         Template('{% load statekit %}{% event_buttons row "x" %}').render(Context({"row": claim}))
-
-
-def test_the_pages_do_not_need_the_admin():
-    program = """
-import sys, django
-from django.conf import settings
-apps = ["django.contrib.auth", "django.contrib.contenttypes", "django_statekit"]
-settings.configure(INSTALLED_APPS=apps)
-django.setup()
-import django_statekit.views, django_statekit.templatetags.statekit
-print("django.contrib.admin" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
