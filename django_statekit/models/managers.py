@@ -14,7 +14,9 @@ M = TypeVar("M", bound=models.Model, covariant=True)
 if TYPE_CHECKING:
 
     class StateManager(models.Manager[M, StateQuerySet[M]]):
-        def assigned_to(self, user: Any, *, field: str | None = None) -> StateQuerySet[M]: ...
+        def assigned_to(
+            self, user: Any, *, event: str | None = None, field: str | None = None
+        ) -> StateQuerySet[M]: ...
         def in_state(
             self,
             path: str,

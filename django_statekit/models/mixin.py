@@ -136,7 +136,9 @@ class StateMachineMixin(HookedModel):
     ) -> bool:
         return _first(self).can(event, payload, **options)
 
-    async def acan(self, event: str, payload: Any = None, **options: Any) -> bool:
+    async def acan(
+        self: _Takes[EventT], event: EventT, payload: Any = None, **options: Unpack[AdviceOptions]
+    ) -> bool:
         return await _first(self).acan(event, payload, **options)
 
 
