@@ -88,6 +88,7 @@ def wait_for():
         orders, sent = make(Order, count), {}
 
         def send_each():
+            time.sleep(1)  # until every waiter is waiting
             for order in Order.objects.order_by("pk"):
                 time.sleep(0.033)
                 order.send("flip")
@@ -139,7 +140,7 @@ def state_at():
         ("with_state_at, 100 rows", lambda: list(annotated[:100])),
         (f"with_state_at, {rows:,} rows", lambda: list(annotated.all())),
     ]:
-        milliseconds = median(timed(ask) for _ in range(3)) * 1000
+        milliseconds = timed(ask) * 1000
         print(f"{work}, {entries:,} entries: {milliseconds:.1f} ms", flush=True)
     plan = annotated[:100].explain()
     require("statekit_entry_version" in plan or "autoindex" in plan, f"No index is used:\n{plan}")

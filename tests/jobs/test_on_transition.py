@@ -137,3 +137,21 @@ def test_it_takes_the_options_of_on_output(machine, clock):
 def test_it_takes_no_event(machine):
     with pytest.raises(ChartError, match="hears every step"):
         machine.on_transition("pay")
+
+
+@pytest.mark.parametrize("driver", ["row", "executor"])
+def test_a_deferred_event_is_heard_when_it_is_applied(mount, clock, driver):
+    states = {
+        "a": State(defer=["pay", "late"], on={"go": "b"}),
+        "b": State(on={"pay": "c"}),
+        "c": State(on={"back": "d"}),
+        "d": State(on={"late": "a"}),
+    }
+    machine = Machine("m", initial="a", states=states)
+    machine.on_transition((calls := []).append)
+    running = mount(machine).objects.create() if driver == "row" else Executor(machine, clock=clock)
+    for event in ("pay", "late", "go"):
+        running.send(event, {"n": event}, actor="ann")
+    clock.advance(0)
+    heard = [(call.entry.event, call.payload, str(call.entry.actor)) for call in calls]
+    assert heard == [("go", {"n": "go"}, "ann"), ("pay", {"n": "pay"}, "ann")]
