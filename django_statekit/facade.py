@@ -21,6 +21,7 @@ from .rows.bound_machine import (
 from .rows.bulk import BulkResult, send_to_all
 from .rows.locked_row import lock_keys
 from .rows.other_apps import field_pairs
+from .rows.relations import Relation, relation_of
 from .rows.send import REASON_LENGTH, SendRequest, fire_overdue_timers
 from .rows.state_data import entry_time, own_data, run_of
 from .rows.waiting import outside_transaction, wait_for_calls
@@ -32,6 +33,7 @@ __all__ = [
     "BoundMachine",
     "BulkResult",
     "JobRefused",
+    "Relation",
     "SendRequest",
     "access",
     "all_machines",
@@ -55,6 +57,7 @@ __all__ = [
     "outside_transaction",
     "own_data",
     "public_events",
+    "relation_of",
     "retry_job",
     "run_of",
     "send_to_all",

@@ -15,7 +15,7 @@ from django_statekit.facade import BoundMachine, access
 from django_statekit.forms import EventForm, ReasonForm
 from django_statekit.machine import Machine
 
-from .forms import ForceForm
+from .force import ForceForm
 
 
 def admin_allows(admin: "ModelAdmin[Any]", request: HttpRequest, event: Event, row: Model) -> bool:
@@ -49,18 +49,22 @@ class Button:
         return f"{self.bound.name}:{quote(self.event, safe='')}:"
 
     @property
+    def is_force(self) -> bool:
+        return self.event == FORCED
+
+    @property
     def label(self) -> str:
-        if self.event == FORCED:
+        if self.is_force:
             return _("Force a state")
         return str(self.bound.machine.events[self.event].label)
 
     def form(self, data: QueryDict | None = None) -> ReasonForm:
-        if self.event == FORCED:
+        if self.is_force:
             return ForceForm(self.bound.machine, data, prefix=self.name)
         return EventForm(self.bound.machine, self.event, data, prefix=self.name)
 
     def is_allowed(self, admin: "ModelAdmin[Any]", request: HttpRequest, row: Model) -> bool:
-        if self.event == FORCED:
+        if self.is_force:
             may_force = access.has_permission(request.user, "django_statekit.force_state")
             return may_force and admin.has_view_or_change_permission(request, row)
         machine = self.bound.machine
@@ -71,7 +75,3 @@ class Button:
 
 def buttons_of(bound: BoundMachine) -> list[Button]:
     return [Button(bound, event) for event in (*access.public_events(bound.machine), FORCED)]
-
-
-def version_name(bound: BoundMachine) -> str:
-    return f"{bound.name}:version"

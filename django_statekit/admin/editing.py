@@ -42,6 +42,7 @@ class Editing:
         self.had_uploads = bool(request.FILES)
         self._has_warned = False
         self.may_save = True
+        self.before_event = False
         self.error: Exception | None = None  # what saving raised
         self.saving: str | None = None  # the key of the row whose own save is under way
         self._start()
@@ -60,8 +61,9 @@ class Editing:
         self._start()
         return self.view(request)
 
-    def save(self, *, is_last_write: bool = True) -> HttpResponse:
+    def save(self, *, before_event: bool = False) -> HttpResponse:
         """Call it under the rows' locks. What cannot be saved comes back as a form with errors."""
+        self.before_event = before_event
         db = router.db_for_write(self.admin.model)
         said = getattr(messages.get_messages(self.request), "_queued_messages", [])
         said_before = len(said)
@@ -70,7 +72,7 @@ class Editing:
             try:
                 with transaction.atomic(using=db):
                     response = self.view(self.request)
-                    if is_last_write:
+                    if not before_event:
                         self.saving = None
                         check_deferred_constraints(db)
                     return response
@@ -227,6 +229,8 @@ class MergeEditsMixin(_ModelAdmin):
             merge.add_form("", form, visible=visible)
             for formset, inline in zip(formsets, inlines, strict=True):
                 _merge_inline(merge, request, obj, formset, inline)
+        if editing.before_event and not any(each.has_changed() for each in (form, *formsets)):
+            editing.may_save = False  # The event's step saves the row.
         if form.is_bound and (problems := editing.find_problems([form])):
             _add_errors(form, {NON_FIELD_ERRORS: problems})
         return formsets, inlines

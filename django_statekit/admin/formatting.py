@@ -1,60 +1,18 @@
-"""Events, jobs, errors and durations as people read them."""
+"""Errors, payloads, times and durations as people read them."""
 
 import json
-from datetime import datetime
+from collections.abc import Iterator, Mapping
+from datetime import date, datetime, timedelta
 from typing import Any
 
-from django.utils.formats import number_format
+from django.utils import dateformat, timezone
+from django.utils.formats import date_format, localize, number_format
 from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
 
-from django_statekit.charts.adopt_and_force import ADOPTED, FORCED, SETTLED
-from django_statekit.charts.machine import CREATED, DROPPED
-from django_statekit.facade import DISCARDED, RETRIED
-from django_statekit.lifecycle.steps import abandoned_event, compensation_event
+from django_statekit.charts.names import humanize
 from django_statekit.machine import Machine
 from django_statekit.rejections import BROKEN_RULE, explain
-from django_statekit.tables import Entry, Job
-
-
-def event_labels(machine: Machine) -> dict[str, str]:
-    """For each event that today's chart can put in history."""
-    labels = {
-        CREATED: _("Created"),
-        ADOPTED: _("Adopted"),
-        SETTLED: _("Moved on after adoption"),
-        FORCED: _("Forced"),
-        DROPPED: _("Deferred event dropped"),
-        RETRIED: _("Job retried"),
-        DISCARDED: _("Job discarded"),
-    }
-    for timer in machine.chart.timers.values():
-        labels[timer.event] = _("Timer: %s") % timer.label
-    for call in machine.chart.invocations.values():
-        labels[call.done_event] = _("%s succeeded") % call.label
-        labels[call.error_event] = _("%s failed") % call.label
-        labels[compensation_event(call.name)] = _("Compensation of %s") % call.label
-        labels[abandoned_event(call.name)] = _("Abandoned call of %s") % call.label
-    for join in machine.chart.joins.values():
-        labels[join.done_event] = _("%s finished") % join.label
-    return labels | {name: str(event.label) for name, event in machine.events.items()}
-
-
-def entry_label(entry: Entry, labels: dict[str, str]) -> str:
-    """The event's label, with how a compensation ended and how many attempts a call took."""
-    label = labels.get(entry.event, entry.event)
-    if entry.deferred:
-        label = _("%s (deferred)") % label
-    if entry.event == DROPPED and entry.payload:
-        label = _("%s (dropped)") % labels.get(entry.payload["event"], entry.payload["event"])
-    if entry.outcome == "unknown":
-        label = _("%s may have succeeded") % label
-    elif entry.outcome:
-        label = (_("%s failed") if entry.outcome == "failed" else _("%s succeeded")) % label
-    if entry.attempts:
-        attempts = ngettext("%d attempt", "%d attempts", entry.attempts) % entry.attempts
-        label = f"{label} ({attempts})"
-    return label
+from django_statekit.tables import Job
 
 
 def job_name(job: Job) -> str:
@@ -78,6 +36,14 @@ def first_line(text: str) -> str:
     return text.partition("\n")[0][:200]
 
 
+def error_words(text: str) -> str:
+    """An error's message without its class, unless the message alone would say too little."""
+    name, colon, message = first_line(text).partition(": ")
+    if " " in name:
+        return first_line(text)
+    return message if " " in message else f"{name.rpartition('.')[2]}{colon}{message}".rstrip(": ")
+
+
 def failure(error: Exception) -> str:
     if isinstance(error, BROKEN_RULE):
         return explain(error)
@@ -91,6 +57,49 @@ def as_json(value: Any) -> str:
         return [*map(with_text_keys, part)] if isinstance(part, list) else part
 
     return json.dumps(with_text_keys(value), ensure_ascii=False, default=str)
+
+
+def facts(payload: Any) -> list[tuple[str, str]]:
+    """The name and text of each value in a payload. One that is a single value has no name."""
+    return [] if payload is None else list(_facts(payload, ""))
+
+
+def _facts(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+        value = dict(enumerate(value, 1))
+    if not isinstance(value, dict):
+        yield name, _text(value)
+        return
+    for key, item in value.items():
+        yield from _facts(item, f"{name}, {key}".replace("_", " ") if name else humanize(str(key)))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_text, value)) or "-"
+    if isinstance(value, bool):
+        return _("Yes") if value else _("No")
+    if isinstance(value, datetime):
+        return moment(value)
+    if isinstance(value, timedelta) and value > timedelta(0):
+        return duration(value.total_seconds())
+    if value is None or value == "":
+        return "-"
+    return str(localize(value) if isinstance(value, date) else value)
+
+
+def tally(machine: Machine, counts: Mapping[str, int]) -> str:
+    """Rows by state."""
+    parts = (f"{machine.label(value or '')}: {number(count)}" for value, count in counts.items())
+    return f"{', '.join(sorted(parts))}."
+
+
+def moment(time: datetime) -> str:
+    """In the user's zone. A naive time is in the project's."""
+    if timezone.is_naive(time):
+        time = timezone.make_aware(time, timezone.get_default_timezone())
+    local = timezone.localtime(time)
+    return f"{date_format(local)}, {dateformat.format(local, 'H:i:s T')}"
 
 
 def number(count: int) -> str:

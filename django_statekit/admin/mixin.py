@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.options import TO_FIELD_VAR
-from django.contrib.admin.utils import flatten, flatten_fieldsets
+from django.contrib.admin.utils import flatten, flatten_fieldsets, unquote
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
 from django.db.models.constants import LOOKUP_SEP
+from django.forms import Media
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
+from django.utils.translation import gettext as _
 
 from django_statekit.facade import (
     BoundMachine,
@@ -22,15 +24,16 @@ from django_statekit.facade import (
 )
 from django_statekit.models import Handle
 
-from . import pages, states
+from . import drafts, pages, states
 from .assigned import AssignedFilter
 from .bulk import SendAction
 from .buttons import may_send_in_bulk
 from .counting import CappedCountMixin
 from .editing import Editing, MergeEditsMixin, editing_of
 from .overview import overview, overview_title
-from .panel import Panel
-from .submission import Submission, button_in, submission_of
+from .panel import POLL, Forms, Panel
+from .poll import poll
+from .submission import Submission, button_in, is_unclear_enter, show_again, submission_of
 
 
 class StateMachineAdminMixin(MergeEditsMixin, CappedCountMixin):
@@ -110,15 +113,33 @@ class StateMachineAdminMixin(MergeEditsMixin, CappedCountMixin):
         named = flatten(self.fields or ()) + flatten_fieldsets(self.fieldsets or ())
         return readonly + [name for name in self._badges if name in named and name not in readonly]
 
+    @property
+    def media(self) -> Any:
+        return super().media + Media(js=["statekit/row.js"])
+
+    def changeform_view(
+        self,
+        request: HttpRequest,
+        object_id: str | None = None,
+        form_url: str = "",
+        extra_context: dict[str, Any] | None = None,
+    ) -> HttpResponse:
+        if object_id is not None and request.method == "GET" and POLL in request.GET:
+            return poll(self, request, unquote(object_id))
+        return super().changeform_view(request, object_id, form_url, extra_context)
+
     def _post_row(self, editing: Editing, object_id: str) -> HttpResponse:
-        request = editing.request
-        if not (button := button_in(request, self.model)):
+        request, button = editing.request, button_in(editing)
+        if not (button or is_unclear_enter(editing)):
             return super()._post_row(editing, object_id)
         if TO_FIELD_VAR in request.POST or TO_FIELD_VAR in request.GET:
             raise PermissionDenied  # The URL would name one row here and another to Django.
-        if row := self.get_object(request, object_id):
+        if not (row := self.get_object(request, object_id)):
+            return editing.show()
+        if button:
             return Submission(editing, object_id, row, button).respond()
-        return editing.show()
+        text = _("Nothing was saved or sent. Press the button that you mean.")
+        return show_again(editing, row, text, messages.WARNING)
 
     def log_change(self, request: HttpRequest, obj: Model, message: Any) -> Any:
         if message or not submission_of(request):
@@ -126,21 +147,34 @@ class StateMachineAdminMixin(MergeEditsMixin, CappedCountMixin):
         return None
 
     def response_change(self, request: HttpRequest, obj: Model) -> HttpResponse:
-        # With a button pressed the save may yet be undone, so nothing is announced here.
-        return HttpResponse() if submission_of(request) else super().response_change(request, obj)
+        if submission_of(request):
+            return HttpResponse()  # The save may yet be undone, so nothing is announced here.
+        response = super().response_change(request, obj)
+        if not (unsent := drafts.drafted(request.POST, self.model)):
+            return response
+        drafts.keep(request, unsent)
+        for button in unsent:
+            text = _("“%s” was not sent. What you typed is still in its form.") % button.label
+            self.message_user(request, text, messages.WARNING)
+        return pages.back_to_row(self, request, obj)
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> HttpResponse:
         response = super().render_change_form(request, context, *args, **kwargs)
         row = context.get("original")
-        if row is not None and not context.get("is_popup") and not context.get("to_field"):
-            submission = submission_of(request)
-            opened = submission.button if submission else None
-            panels = [Panel(self, request, bound, row, opened) for bound in self._machines]
-            editing = editing_of(self, request)
-            unsaved = editing.edited_labels(context) if submission and editing else []
-            pages.extend(response, "change_form", statekit_panels=panels, statekit_unsaved=unsaved)
+        if row is None or context.get("is_popup") or context.get("to_field"):
+            return response
+        if request.method == "POST":  # The form has put its unsaved edits on the instance.
+            row = self.get_object(request, unquote(context["object_id"])) or row
+        typed, submission = drafts.typed(request), submission_of(request)
+        pressed = submission.button if submission else None
+        in_use = [b.name for b in (*drafts.drafted(typed, self.model), pressed) if b]
+        forms = Forms(in_use, typed, pressed)
+        panels = [Panel(self, request, bound, row, forms, request.GET) for bound in self._machines]
+        editing = editing_of(self, request)
+        unsaved = editing.edited_labels(context) if editing and not editing.may_save else []
+        pages.extend(response, "change_form", statekit_panels=panels, statekit_unsaved=unsaved)
         return response
 
 

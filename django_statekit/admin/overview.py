@@ -21,6 +21,7 @@ from django_statekit.models.queryset import entered_at
 
 from . import formatting, states, statistics
 from .counting import count_values
+from .labels import event_labels
 from .pages import admin_url, page
 
 _OLDEST = 3
@@ -118,7 +119,7 @@ def _history(
     if since and not settings.USE_TZ:
         since = timezone.make_naive(since, timezone.get_default_timezone())
     activity = statistics.activity(statistics.entries_of(bound, rows, since))
-    labels = formatting.event_labels(machine)
+    labels = event_labels(machine)
 
     def place(value: str) -> list[int]:
         configuration = machine.configurations.parse(value)

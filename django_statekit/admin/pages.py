@@ -5,14 +5,16 @@ from typing import Any
 import django
 from django.contrib.admin import AdminSite, ModelAdmin
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.contrib.admin.utils import model_ngettext, quote
 from django.db.models import Model, QuerySet
 from django.forms import Form, Media
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.loader import select_template
 from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.crypto import get_random_string
+from django.utils.encoding import escape_uri_path
 
 STYLES = Media(css={"all": ["statekit/admin.css"]})
 CONFIRMED = "_confirmed"
@@ -22,6 +24,14 @@ _LISTED = 10
 def admin_url(site: AdminSite, model: type[Model], view: str, *args: Any) -> str:
     name = f"admin:{model._meta.app_label}_{model._meta.model_name}_{view}"
     return reverse(name, args=[quote(str(arg)) for arg in args], current_app=site.name)
+
+
+def back_to_row(admin: "ModelAdmin[Any]", request: HttpRequest, row: Model) -> HttpResponse:
+    """After a POST to its page. A row that has left what this admin shows leads to the list."""
+    if not admin.get_queryset(request).filter(pk=row.pk).exists():
+        return admin.response_post_save_change(request, row)
+    filters: Any = {"preserved_filters": admin.get_preserved_filters(request), "opts": admin.opts}
+    return HttpResponseRedirect(add_preserved_filters(filters, escape_uri_path(request.path)))
 
 
 def page(

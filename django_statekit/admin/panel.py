@@ -1,37 +1,49 @@
-"""One machine on a row's page: its state, buttons, pending jobs and timeline."""
+"""One machine on a row's page, in the parts that the page's script keeps up to date."""
 
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.contrib.admin import ModelAdmin
 from django.db.models import Model
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
 from django.utils.translation import gettext as _
 
-from django_statekit.charts.adopt_and_force import FORCED
 from django_statekit.charts.errors import Stranded
-from django_statekit.facade import (
-    BoundMachine,
-    clock,
-    entry_time,
-    write_database,
-)
+from django_statekit.columns import digest
+from django_statekit.facade import BoundMachine, clock, entry_time, write_database
+from django_statekit.forms import ReasonForm
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
 from django_statekit.presentation import whole_number
-from django_statekit.tables import Job
 
-from . import formatting, states
-from .buttons import Button, buttons_of, version_name
-from .jobs import needs_attention
-from .pages import admin_url
+from . import force, formatting, states
+from .buttons import Button, buttons_of
+from .pending import PendingWork
+from .seen import Seen, has_news
+from .timeline import TimelineStep, Wording, page_parameter, timeline
 
-_STEPS = 10
-_JOBS = 20
+POLL = "_statekit_poll"
+# Seconds between polls, while a job is due within a minute and otherwise.
+_BUSY, _IDLE = 1, 3
+
+
+class Forms(NamedTuple):
+    """The buttons whose forms stay on the page, even if their events can no longer be sent."""
+
+    in_use: Collection[str] = ()  # by name
+    typed: QueryDict | None = None
+    pressed: Button | None = None
+
+
+class Offer(NamedTuple):
+    button: Button
+    blocked: str  # why it cannot be sent
+    is_in_use: bool
 
 
 class Panel:
-    """`opened` is the button whose form is shown again, with what was typed in it."""
+    """It reads nothing until a template asks."""
 
     def __init__(
         self,
@@ -39,26 +51,58 @@ class Panel:
         request: HttpRequest,
         bound: BoundMachine,
         row: Model,
-        opened: Button | None,
+        forms: Forms,
+        query: QueryDict,
     ) -> None:
-        self.admin, self.request, self.bound, self.opened = admin, request, bound, opened
+        self.admin, self.request, self.bound = admin, request, bound
+        self.forms, self.query = forms, query
         self.handle = handle = Handle(bound, row)
+        self.id = f"statekit-{bound.name}"
         self.now = clock.estimate(write_database(row))
         self.title = bound.field.verbose_name
         self.badge = states.badge(bound.machine, handle.value)
-        self.version_name = version_name(bound)
         self.configuration = bound.machine.configurations.parse(handle.value)
+        self.is_paged = page_parameter(bound) in query
         self.problem = ""
         try:
             self.done = handle.snapshot.done
         except Stranded as stranded:
             self.problem = str(stranded)
 
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """A part with a key is sent again only when that has changed."""
+        value, version = self.handle.value, str(self.handle.version)
+        offers = [f"{offer.button.name} {offer.blocked} {offer.is_in_use}" for offer in self.offers]
+        return {
+            "seen": version,
+            "offers": digest(value, *offers)[:12],
+            "chart": digest(value)[:12],
+            "timeline": digest(version, self.query.urlencode())[:12],
+        }
+
+    def outdated(self, held: Mapping[str, str]) -> set[str]:
+        """The parts whose keys differ from those that a page holds, by the ids of its elements."""
+        parts = {name for name, key in self.keys.items() if held.get(f"{self.id}-{name}") != key}
+        seen = whole_number(held.get(f"{self.id}-seen", ""))
+        # A tick may have changed a field, which the page goes on showing as it was.
+        if "seen" in parts and seen is not None and not has_news(self.handle, seen):
+            parts.remove("seen")
+        return parts
+
+    def next_poll(self) -> int:
+        due = (job.due_at for job in self.work.jobs if job.due_at)
+        return _BUSY if any(abs(at - self.now).total_seconds() < 60 for at in due) else _IDLE
+
+    @cached_property
+    def seen(self) -> Seen:
+        return Seen.of(self.admin, self.request, self.handle)
+
     def time_in_state(self) -> str:
         leaves = self.configuration.leaves if self.configuration else ()
         times = (entry_time(self.bound, self.handle.instance, leaf) for leaf in leaves)
         since = max(filter(None, times), default=0)
-        return formatting.duration(max(self.now.timestamp() - since, 0)) if since else ""
+        return formatting.duration(max(self.now.timestamp() - since, 1)) if since else ""
 
     @cached_property
     def diagram(self) -> str:
@@ -73,89 +117,61 @@ class Panel:
         ]
 
     @cached_property
-    def offers(self) -> list[dict[str, Any]]:
+    def offers(self) -> list[Offer]:
         offers = []
         for button in buttons_of(self.bound):
-            is_force, is_open = button.event == FORCED, button == self.opened
-            if not (is_force or self._handles(button.event)):
+            is_in_use = button.name in self.forms.in_use
+            if not button.is_force and not self._handles(button.event):
+                missing = _("It is not possible in this state.")
+            elif not button.is_allowed(self.admin, self.request, self.handle.instance):
+                missing = _("You may not send it now.")
+            else:
+                offers.append(Offer(button, self._why_blocked(button), is_in_use))
                 continue
-            if button.is_allowed(self.admin, self.request, self.handle.instance):
-                offers.append(
-                    {
-                        "button": button,
-                        "force": is_force,
-                        "open": is_open,
-                        "blocked": "" if is_force or is_open else self._why_blocked(button.event),
-                        "form": button.form(self.request.POST if is_open else None),
-                    }
-                )
+            if is_in_use:
+                offers.append(Offer(button, missing, is_in_use))
         return offers
 
-    def deferred(self) -> list[str]:
-        labels = formatting.event_labels(self.bound.machine)
-        waiting = [] if self.problem else self.handle.deferred()
-        return [labels.get(each.event, each.event) for each in waiting]
+    def offers_with_forms(self) -> list[tuple[Offer, ReasonForm, bool]]:
+        """With whether it starts open: the one that was pressed, or else the first typed in."""
+        typed = (offer.button for offer in self.offers if offer.is_in_use and self.forms.typed)
+        opened = self.forms.pressed or next(typed, None)
+        return [(offer, self._form(offer), offer.button == opened) for offer in self.offers]
+
+    def _form(self, offer: Offer) -> ReasonForm:
+        form = offer.button.form(self.forms.typed if offer.is_in_use else None)
+        if offer.button != self.forms.pressed:
+            form.errors.clear()  # It was not sent, so it need not be complete.
+        return form
 
     def _handles(self, event: str) -> bool:
         configuration = None if self.problem else self.configuration
         return bool(configuration and configuration.choices_for(event))
 
-    def _why_blocked(self, event: str) -> str:
+    def _why_blocked(self, button: Button) -> str:
+        # Edits that come back unsaved may satisfy the guard.
+        if button.is_force or button == self.forms.pressed:
+            return ""
         try:
-            refusal = self.handle.refusal(event, actor=self.request.user, external=True)
+            refusal = self.handle.refusal(button.event, actor=self.request.user, external=True)
         except Exception as error:
             # Staff come here to repair a broken row, so the page must still open.
-            log_error(f'A guard of "{event}" on {self.bound.label} raised', error)
+            if POLL not in self.request.GET:  # once, not every second
+                log_error(f'A guard of "{button.event}" on {self.bound.label} raised', error)
             return _("Its guard raised %s") % formatting.failure(error)
         return (refusal.reason or _("A guard refuses it.")) if refusal else ""
 
+    def consequences(self) -> list[dict[str, Any]]:
+        return force.consequences(self.bound.machine, None if self.problem else self.configuration)
+
     @cached_property
-    def pending_jobs(self) -> dict[str, Any]:
-        site, jobs = self.admin.admin_site, self.handle.jobs()
-        linked = site.is_registered(Job) and site.get_model_admin(Job).has_view_permission(
-            self.request
-        )
-        # Jobs with the most attempts come first, so that a long queue cannot hide a failure.
-        found = list(jobs.order_by("-attempts", "due_at", "id")[:_JOBS])
-        shown = [
-            {
-                "job": job,
-                "name": formatting.job_name(job),
-                "due": formatting.job_due(job, self.now),
-                "trouble": needs_attention(job, self.now),
-                "error": formatting.first_line(job.last_error),
-                "url": admin_url(site, Job, "change", job.pk) if linked else "",
-            }
-            for job in found
-        ]
-        return {"jobs": shown, "more": jobs.count() - _JOBS if len(found) == _JOBS else 0}
+    def work(self) -> PendingWork:
+        return PendingWork(self.admin.admin_site, self.request, self.handle, self.now)
+
+    def latest(self) -> TimelineStep | None:
+        entry = self.handle.history().filter(version=self.handle.version).first()
+        return Wording(self.bound).step(entry) if entry else None
 
     @cached_property
     def timeline(self) -> dict[str, Any]:
-        """Newest first, paged by version so that a long history costs no more than a short one."""
-        machine, latest = self.bound.machine, self.handle.version
-        parameter = f"{self.bound.name}-until"
-        until = min(whole_number(self.request.GET.get(parameter, "")) or latest, latest)
-        entries = list(self.handle.history().filter(version__lte=until).reverse()[: _STEPS + 1])
-        labels = formatting.event_labels(machine)
-
-        def link(version: int) -> str:
-            query = self.request.GET.copy()
-            query[parameter] = str(version)
-            return f"?{query.urlencode()}#statekit-{self.bound.name}-timeline"
-
-        steps = [
-            {
-                "entry": entry,
-                "event": formatting.entry_label(entry, labels),
-                "source": machine.label(entry.source) if entry.source else "",
-                "target": machine.label(entry.target),
-                "payload": "" if entry.payload is None else formatting.as_json(entry.payload),
-            }
-            for entry in entries[:_STEPS]
-        ]
-        return {
-            "steps": steps,
-            "older": link(entries[_STEPS].version) if len(entries) > _STEPS else "",
-            "newer": link(until + _STEPS) if until < latest else "",
-        }
+        return timeline(self.handle, self.query)

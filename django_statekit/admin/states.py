@@ -54,9 +54,14 @@ def indent(node: Node) -> str:
 def diagram(machine: Machine, active: str = "", notes: Mapping[str, str] | None = None) -> str:
     """Empty without the `diagrams` extra, or if the chart is too large to draw."""
     try:
-        return mark_safe(machine.to_svg(active, notes))
+        svg = machine.to_svg(active, notes)
     except (ImportError, ChartError):
         return ""
+    name = _("Diagram of the states of “%s”.") % machine.name
+    if active:
+        name += " " + _("Now in: %s.") % machine.label(active)
+    rest = mark_safe(svg.removeprefix("<svg"))
+    return format_html('<svg role="img" aria-label="{}"{}', name, rest)
 
 
 def ungrouped(rows: QuerySet[Any]) -> QuerySet[Any]:

@@ -3,17 +3,17 @@
 from typing import Any
 
 from django.contrib import messages
-from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
 from django.core.exceptions import PermissionDenied
 from django.db import IntegrityError, transaction
 from django.db.models import Model
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.encoding import escape_uri_path
+from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
 from django_statekit.charts.adopt_and_force import FORCED
 from django_statekit.charts.errors import EventRefused
+from django_statekit.charts.force_preview import previews
 from django_statekit.facade import (
+    access,
     check_deferred_constraints,
     fire_overdue_timers,
     lock_keys,
@@ -27,8 +27,11 @@ from django_statekit.presentation import may_repeat
 from django_statekit.rejections import BROKEN_RULE, explain
 
 from . import formatting
-from .buttons import Button, buttons_of, version_name
+from .buttons import Button, buttons_of
+from .drafts import drafted, keep
 from .editing import Editing
+from .pages import back_to_row
+from .seen import Seen
 
 PRESSED = "_statekit"
 _EDITABLE = "_statekit_editable"
@@ -43,18 +46,34 @@ def submission_of(request: HttpRequest) -> "Submission | None":
     return getattr(request, "statekit_submission", None)
 
 
-def button_in(request: HttpRequest, model: type[Model]) -> Button | None:
+def button_in(editing: Editing) -> Button | None:
     """The button that was pressed, or the one in whose form Enter was."""
-    data = request.POST
-    buttons = [button for bound in machines_of(model) for button in buttons_of(bound)]
+    data, model = editing.request.POST, editing.admin.model
     if PRESSED in data:
-        if pressed := next((b for b in buttons if b.name == data[PRESSED]), None):
+        buttons = (button for bound in machines_of(model) for button in buttons_of(bound))
+        if pressed := next((button for button in buttons if button.name == data[PRESSED]), None):
             return pressed
         raise PermissionDenied
+    # Without a script, a browser does not say where Enter was. What has been typed in does.
+    typed_in = drafted(data, model) if data.get("_save") == _ENTER else []
+    return typed_in[0] if len(typed_in) == 1 and not editing.posted.has_edits() else None
+
+
+def is_unclear_enter(editing: Editing) -> bool:
+    """Whether Enter, which names no button, may have been meant for an event."""
+    data, posted = editing.request.POST, editing.posted
     if data.get("_save") != _ENTER:
-        return None
-    shown = (button for button in buttons if f"{button.name}-reason" in data)
-    return next((button for button in shown if button.form(data).has_changed()), None)
+        return False
+    return not posted.has_edits() or bool(drafted(data, editing.admin.model))
+
+
+def show_again(editing: Editing, row: Model, message: str, level: int) -> HttpResponse:
+    """The page with all that was typed."""
+    admin, request = editing.admin, editing.request
+    admin.message_user(request, message, level)
+    if _EDITABLE in request.POST and admin.has_change_permission(request, row):
+        return editing.show_unsaved()
+    return editing.show()
 
 
 class Submission:
@@ -63,29 +82,26 @@ class Submission:
         self.admin, self.request = editing.admin, editing.request
         self.handle = Handle(button.bound, row)
         self.form = button.form(self.request.POST)
+        self.seen = Seen.posted(self.request, button.bound)
         self.is_deferred = False
-        self.has_form = _EDITABLE in self.request.POST
         self.request.statekit_submission = self  # type: ignore[attr-defined]
 
     def respond(self) -> HttpResponse:
         admin, request, row = self.admin, self.request, self.handle.instance
         is_allowed = self.button.is_allowed(admin, request, row) or self._may_be_double_click()
-        if is_allowed and PRESSED in request.POST and self.form.is_valid():
+        if is_allowed and self.form.is_valid():
             return self._apply()
         if self._is_stale() and admin.has_view_or_change_permission(request, row):
             # The button may have been allowed when the page was loaded, so this is no 403.
-            return self._show_again(self._not_sent(self._stale_text()))
+            return self._fail(self._stale_text())
         if not is_allowed:
             raise PermissionDenied
-        if PRESSED in request.POST:
-            return self._show_again(self._not_sent(_("Please correct its form.")))
-        text = _("Nothing was saved or sent. Press “%s” to send it, or Save to save without it.")
-        return self._show_again(text % self.button.label, messages.WARNING)
+        return self._fail(_("Please correct its form."))
 
     def _may_be_double_click(self) -> bool:
         """The first click may have ended the user's assignment."""
         return (
-            self.button.event != FORCED
+            not self.button.is_force
             and self._is_stale()
             and self.admin.has_view_or_change_permission(self.request, self.handle.instance)
             and may_repeat(self.handle, self.button.event, self.request.user)
@@ -96,9 +112,7 @@ class Submission:
         return text % self.admin.opts.verbose_name
 
     def _is_stale(self) -> bool:
-        """Whether the machine has taken a step since the page was made, other than starting."""
-        seen, version = self.request.POST.get(version_name(self.button.bound)), self.handle.version
-        return seen != str(version) and (seen, version) != ("0", 1)
+        return self.seen.is_stale(self.admin, self.request, self.handle)
 
     def _apply(self) -> HttpResponse:
         db = write_database(self.handle.instance)
@@ -115,35 +129,35 @@ class Submission:
             if committed:
                 raise
             problem = explain(error)
-        return self._show_again(self._not_sent(problem)) if problem else self._succeed()
+        return self._fail(problem) if problem else self._succeed()
 
     def _apply_to_locked_row(self, db: str) -> str:
         """Returns why the event was not applied, if it was not."""
         is_current = not self._is_stale()
-        if is_current and self.button.event != FORCED:
-            is_current = not fire_overdue_timers(self.button.bound, self.handle.instance)
+        timers_go_first = is_current and not self.button.is_force
+        if timers_go_first and fire_overdue_timers(self.button.bound, self.handle.instance):
+            is_current = not self._is_stale()
         try:
             # A savepoint, so that timers which have just fired stay fired.
             with transaction.atomic(using=db):
-                if is_current and self.has_form:
+                if is_current and _EDITABLE in self.request.POST:
                     self._save_edits()
                 self._send(is_current)
+                if is_current:
+                    self._log()
         except _NotSent as not_sent:
             return str(not_sent)
         return ""
 
-    def _may_edit(self) -> bool:
-        return self.admin.has_change_permission(self.request, self.handle.instance)
-
     def _save_edits(self) -> None:
-        editing = self.editing
-        if editing.posted.record and not self._may_edit():
+        editing, row = self.editing, self.handle.instance
+        if editing.posted.record and not self.admin.has_change_permission(self.request, row):
             if editing.posted.has_edits():
                 raise _NotSent(
                     _("You can no longer change this %s.") % self.admin.opts.verbose_name
                 )
             return
-        context = getattr(editing.save(is_last_write=False), "context_data", None) or {}
+        context = getattr(editing.save(before_event=True), "context_data", None) or {}
         if editing.conflicts:
             raise _NotSent(_("Your edits conflict with later changes."))
         # A row that was invalid before anyone touched the form can still take events.
@@ -168,7 +182,7 @@ class Submission:
                 self.is_deferred = bool(entry and entry.deferred)
             elif is_current:
                 self.handle.force(form.cleaned_data["state"], actor=actor, reason=reason)
-            else:
+            elif not self._has_forced_already():
                 raise EventRefused("", "version_conflict")
             check_deferred_constraints(write_database(self.handle.instance))
         except EventRefused as refusal:
@@ -181,15 +195,32 @@ class Submission:
             log_error(f'"{self.button.event}" raised on {self.button.bound.label}', error)
             raise _NotSent(_("It raised %s") % formatting.failure(error)) from None
 
-    def _not_sent(self, why: str) -> str:
-        said = {"event": self.button.label, "why": why}
-        return _("“%(event)s” was not applied. %(why)s") % said
+    def _has_forced_already(self) -> bool:
+        """Whether this request is the second of a double click."""
+        typed, machine = self.form.cleaned_data, self.handle.machine
+        kind, key, _label = access.identify(self.request.user)
+        since = self.handle.history().filter(version__gt=self.seen.version)
+        entry = since.filter(event=FORCED, actor_kind=kind, actor_key=key).first()
+        if entry is None or entry.reason != typed["reason"]:
+            return False
+        configurations, goal = machine.configurations, machine.chart.nodes[typed["state"]]
+        reached = configurations.parse(entry.target)
+        moves_on = previews(configurations, configurations.parse(entry.source))[goal].moves_on
+        return moves_on or bool(reached and goal in reached.nodes)
 
-    def _show_again(self, message: str, level: int = messages.ERROR) -> HttpResponse:
-        self.admin.message_user(self.request, message, level)
-        if self.has_form and self._may_edit():
-            return self.editing.show_unsaved()
-        return self.editing.show()
+    def _log(self) -> None:
+        """For the admin's own History page and its recent actions."""
+        row, machine = self.handle.instance, self.handle.machine
+        if self.button.is_force:
+            message = _("Forced to “%s”.") % machine.label(self.form.cleaned_data["state"])
+        else:
+            message = _("Sent “%s”.") % self.button.label
+        if row.pk is not None:  # An action may have deleted it.
+            self.admin.log_change(self.request, row, message)
+
+    def _fail(self, why: str) -> HttpResponse:
+        text = _("“%(event)s” was not applied. %(why)s") % {"event": self.button.label, "why": why}
+        return show_again(self.editing, self.handle.instance, text, messages.ERROR)
 
     def _succeed(self) -> HttpResponse:
         admin, request, handle = self.admin, self.request, self.handle
@@ -197,12 +228,16 @@ class Submission:
         text = _("“%(event)s” was applied. The state is now “%(state)s”.")
         if self.is_deferred:
             text = _("“%(event)s” was deferred. It waits until “%(state)s” can take it or is left.")
-        admin.message_user(request, text % said, messages.SUCCESS)
-        if not admin.get_queryset(request).filter(pk=handle.instance.pk).exists():
-            # The event has moved the row out of what this admin shows.
-            return admin.response_post_save_change(request, handle.instance)
-        filters: Any = {
-            "preserved_filters": admin.get_preserved_filters(request),
-            "opts": admin.opts,
-        }
-        return HttpResponseRedirect(add_preserved_filters(filters, escape_uri_path(request.path)))
+        if not _is_waiting_to_be_shown(request, text % said):
+            admin.message_user(request, text % said, messages.SUCCESS)
+        keep(request, [b for b in drafted(request.POST, admin.model) if b != self.button])
+        return back_to_row(admin, request, handle.instance)
+
+
+def _is_waiting_to_be_shown(request: HttpRequest, text: str) -> bool:
+    """The first request of a double click may have left its message."""
+    waiting: Any = messages.get_messages(request)
+    found = any(message.message == text for message in waiting)
+    if waiting:
+        waiting.used = False
+    return found

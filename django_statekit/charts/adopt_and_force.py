@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from .configuration import entry_plan
+from .configuration import Configuration, entry_plan
 from .definition import SYSTEM
 from .machine import BaseMachine
 from .macrostep import Macrostep
@@ -97,6 +97,16 @@ def settle(
     return step.result() if step.has_moved else None
 
 
+def forced_move(source: Configuration, targets: list[Node]) -> tuple[Configuration, set[Node]]:
+    """Where forcing leads, and the states there that are not entered anew."""
+    kept = [leaf for leaf in source.leaf_nodes if all(map(leaf.can_coexist, targets))]
+    target = source.family.complete([*targets, *kept])
+    restarted = {node for top in targets for node in (top, *target.inside(top))}
+    # A finished machine has no timers or invocations left, so all its states start again.
+    staying = set() if source.done else set(source.nodes).intersection(target.nodes) - restarted
+    return target, staying
+
+
 def force(
     machine: BaseMachine,
     snapshot: Snapshot,
@@ -112,17 +122,11 @@ def force(
     No guard, exit action or entry action runs, and other regions stay as they are. With `settle`,
     `always` and `on_done` transitions then follow as usual.
     """
-    configurations = machine.configurations
     paths = [known_path(machine.chart, path) for path in value.split("|")]
-    targets = configurations.named("|".join(paths))
+    targets = machine.configurations.named("|".join(paths))
     if targets is None:
         raise ValueError(f'In machine "{machine.name}", "{value}" cannot all be active at once.')
-    source = snapshot.configuration
-    kept = [leaf for leaf in source.leaf_nodes if all(map(leaf.can_coexist, targets))]
-    target = configurations.complete([*targets, *kept])
-    restarted = {node for top in targets for node in (top, *target.inside(top))}
-    # A finished machine has no timers or invocations left, so all its states start again.
-    staying = set() if source.done else set(source.nodes).intersection(target.nodes) - restarted
+    target, staying = forced_move(snapshot.configuration, targets)
     plan = entry_plan(target, set(target.nodes) - staying)
     staying_paths = {node.path for node in staying}
     owners = frozenset(map(owner_of, (*snapshot.timers, *snapshot.invocations)))

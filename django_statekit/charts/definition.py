@@ -97,7 +97,10 @@ class Every:
 
 @dataclass(frozen=True)
 class Invoke:
-    """Work that runs outside the lock while its state is active, and reports back as an event."""
+    """Work that runs outside the lock while its state is active, and reports back as an event.
+
+    People see it as `label`, and its successful compensation as `compensated_label`.
+    """
 
     fn: Callable[[Call], Any]
     retry: Retry = DEFAULT_RETRY
@@ -110,6 +113,8 @@ class Invoke:
     _: KW_ONLY
     name: str | None = None
     input: Any = None
+    label: Any = None
+    compensated_label: Any = None
     source: str | None = None  # the `src` that an XState config knows it by
 
 

@@ -174,7 +174,7 @@ def _compensate_or_close(job: JobState, now: datetime) -> JobState:
     if not job.data["compensates"]:
         return _record_kept_effect(job, now)
     job = job._replace(attempts=0, step_failures=0, started_at=None, unique_key=None)
-    return move(job, "compensate", kind=Kind.COMPENSATION, due_at=now)
+    return move(job, "compensate", kind=Kind.COMPENSATION, due_at=now, last_error="")
 
 
 def _record_kept_effect(job: JobState, now: datetime) -> JobState:

@@ -98,7 +98,7 @@ order_machine = Machine(
         "cart": State(on={"checkout": To("awaiting_payment", guard=has_items, do=fix_amount)}),
         "awaiting_payment": State(
             # The parent holds the timer, so a declined card does not restart it.
-            after={settings.PAYMENT_WINDOW: "expired"},
+            after={settings.PAYMENT_WINDOW: To("expired", description="Expires")},
             on={"cancel": "cancelled"},
             initial="ready",
             states={
@@ -118,6 +118,8 @@ order_machine = Machine(
                         on_error="ready",
                         compensate=refund,
                         middleware=[Logging()],
+                        label="Card payment",
+                        compensated_label="Refunded",
                     ),
                 ),
             },

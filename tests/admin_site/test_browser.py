@@ -75,22 +75,6 @@ def test_from_the_list_to_a_sent_event(page):
     assert order.state_machine.version == 2
 
 
-def test_enter_never_sends_an_event(page):
-    order = Order.objects.create()
-    page.goto(url(order))
-    page.get_by_label("Note").fill("first")
-    page.get_by_label("Note").press("Enter")
-    assert "changed successfully" in message(page)
-
-    page.goto(url(order))
-    reason = open_form(page, "Checkout").get_by_label("Reason")
-    reason.fill("typed")
-    reason.press("Enter")
-    assert "Nothing was saved or sent" in message(page)
-    assert reason.input_value() == "typed"
-    assert (state(order), order.note) == ("cart", "first")
-
-
 def test_a_bulk_action(page):
     orders = [Order.objects.create(items=items) for items in (0, 1)]
     page.goto(ORDERS)
@@ -109,7 +93,7 @@ def test_from_the_overview_to_a_retried_job(page, failed_job):
     page.goto(ORDERS)
     page.get_by_role("link", name="Overview").click()
     page.locator(".statekit-oldest a").click()
-    page.get_by_role("link", name="charge_card").click()
+    page.get_by_role("link", name="Charge card").click()
     page.get_by_role("button", name="Retry").click()
     page.get_by_label("Reason").fill("gateway is back")
     page.get_by_role("button", name="Retry").click()

@@ -28,13 +28,17 @@ def events(row):
     return [entry.event for entry in row.state_machine.history()][1:]
 
 
+def logged():
+    return [entry.get_change_message() for entry in LogEntry.objects.order_by("id")]
+
+
 def test_a_button_sends_its_payload_with_the_user_and_reason(admin_client, packing):
     page = press(admin_client, packing, "ship", {"payload-tracking": "1Z", "reason": "urgent"})
     assert said(page) == "“Ship” was applied. The state is now “Shipped”."
     assert (state(packing), packing.tracking) == ("fulfilment.shipped", "1Z")
     entry = packing.state_machine.history().last()
     assert (entry.actor_label, entry.reason) == ("admin", "urgent")
-    assert not LogEntry.objects.exists()
+    assert logged() == ["Sent “Ship”."]
 
 
 def test_edits_are_saved_before_guards_run(admin_client):
@@ -43,7 +47,7 @@ def test_edits_are_saved_before_guards_run(admin_client):
     press(admin_client, order, "checkout", site="custom", edits=edits)
     assert (state(order), order.items) == ("awaiting_payment", 2)
     assert Line.objects.get().product == "Tea"
-    assert LogEntry.objects.count() == 1
+    assert [entry.split()[0] for entry in logged()] == ["Changed", "Sent"]
 
 
 @pytest.mark.parametrize(

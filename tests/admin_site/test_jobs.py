@@ -49,7 +49,7 @@ def test_retry_runs_it_again_and_is_recorded(staff, failed_job, clock):
     clock.advance(1)
     order = Order.objects.get()
     assert state(order) == "fulfilment.packing"
-    assert "Job retried gateway is back" in text(client.get(url(order)))
+    assert "Retried: Charge card gateway is back" in text(client.get(url(order)))
 
 
 def test_discard_drops_it_and_is_recorded(admin_client, failed_job):

@@ -51,7 +51,7 @@ def test_it_measures_stays_and_transitions_in_the_chosen_period(admin_client, cl
     week = admin_client.get(OVERVIEW, {"period": "nonsense"})
     assert "Cart 3 4 min 20 min Awaiting payment 3 30 min 30 min" in text(week, "statekit-stays")
     assert "Checkout Cart Awaiting payment 3" in text(week, "statekit-transitions")
-    assert "Timer: 30m Awaiting payment Expired 3" in text(week, "statekit-transitions")
+    assert "Timer: after 30 min Awaiting payment Expired 3" in text(week, "statekit-transitions")
     day = admin_client.get(OVERVIEW, {"period": "day"})
     assert "None in this period" in text(day, "statekit-transitions")
 

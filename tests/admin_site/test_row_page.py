@@ -50,13 +50,12 @@ def test_it_shows_timers_and_how_long_the_row_has_waited(admin_client, clock):
     clock.advance(timedelta(minutes=10))
     panel = text(admin_client.get(url(order)), "statekit-state")
     assert "Awaiting payment for 10 min" in panel
-    assert "Timer: after 30m pending in 20 min" in panel
+    assert "Moves to “Expired” in 20 min" in panel
 
 
 def test_it_shows_a_failed_invocation(staff, failed_job):
     panel = text(staff("view_order").get(url(Order.objects.get())), "statekit-state")
-    assert "Invocation: charge_card ConnectionError: The gateway answered 503." in panel
-    assert panel.endswith("failed - 3")
+    assert "Charge card Failed after 3 attempts: The gateway answered 503." in panel
 
 
 def test_the_timeline_is_paged_newest_first(admin_client):
@@ -69,7 +68,7 @@ def test_the_timeline_is_paged_newest_first(admin_client):
 
     assert "Rate why 112 112 Kim" in timeline()
     assert (timeline().count("Rate"), timeline()[-5:]) == (10, "Older")
-    assert "?review-until=3#" in admin_client.get(url(document)).text
+    assert '"?review-until=3"' in admin_client.get(url(document)).text
     older = timeline("?review-until=3")
     assert older.index("why 102") < older.index("why 101") < older.index("Created")
     assert "why 103" not in older

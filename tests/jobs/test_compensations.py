@@ -6,7 +6,7 @@ import pytest
 from django.db import connection
 
 from django_statekit import SYSTEM, Invoke, Machine, State, To
-from django_statekit.admin.formatting import entry_label, event_labels
+from django_statekit.admin.timeline import Wording
 from django_statekit.jobs import worker
 from django_statekit.maintenance.doctor import job_problems
 from django_statekit.middleware import FailOn, Unique
@@ -146,11 +146,11 @@ def test_a_failed_one_is_in_history_and_troubles_doctor_until_it_succeeds(cancel
     clock.advance(DAY)
     assert events(row)[3:] == ["compensate", "retry", "compensate"]
     assert (recorded()[1], list(job_problems("default", DAY))) == ((6, "succeeded", 1), [])
-    labels = event_labels(row.state_machine.machine)
-    assert [entry_label(entry, labels) for entry in row.state_machine.history()[3:]] == [
-        "Compensation of charge failed (3 attempts)",
-        "Job retried",
-        "Compensation of charge succeeded (1 attempt)",
+    wording = Wording(row.state_machine.bound)
+    assert [wording.title(entry) for entry in row.state_machine.history()[3:]] == [
+        "Undoing “Charge” failed",
+        "Retried: Undoing “Charge”",
+        "Undoing “Charge” succeeded",
     ]
 
 
@@ -246,10 +246,10 @@ def test_a_late_success_follows_an_unknown_outcome_in_history(charging, clock, o
     row = charging(charge, compensate=None)
     clock.advance(DAY)
     assert kept() == ["unknown", "succeeded"]
-    labels = event_labels(row.state_machine.machine)
-    assert [entry_label(entry, labels) for entry in row.state_machine.history()][-2:] == [
-        "Abandoned call of charge may have succeeded (1 attempt)",
-        "Abandoned call of charge succeeded (1 attempt)",
+    wording = Wording(row.state_machine.bound)
+    assert [wording.title(entry) for entry in row.state_machine.history()][-2:] == [
+        "Charge may have succeeded",
+        "Charge succeeded",
     ]
 
 

@@ -8,7 +8,7 @@ from django.db import connection
 from pydantic import SecretStr
 
 from django_statekit import SYSTEM, Event, EventRefused, Final, Invoke, Refuse, State, To
-from django_statekit.admin.formatting import entry_label, event_labels
+from django_statekit.admin.timeline import Wording
 from django_statekit.maintenance.doctor import RowScan
 from django_statekit.maintenance.renaming import MachineRenamer
 from django_statekit.maintenance.state_rename import Rename
@@ -103,8 +103,8 @@ def test_a_guard_is_asked_on_release_and_a_refused_event_is_dropped(deploy):
     drop = row.state_machine.history().get(event="statekit.drop")
     assert drop.payload == {"event": "add", "payload": "a", "code": "guard_failed"}
     assert drop.reason.endswith("Not that.")
-    labels = event_labels(row.state_machine.machine)
-    shown = [entry_label(entry, labels) for entry in row.state_machine.history()]
+    wording = Wording(row.state_machine.bound)
+    shown = [wording.title(entry) for entry in row.state_machine.history()]
     assert shown[2:5] == ["Add (deferred)", "Ready", "Add (dropped)"]
 
 
