@@ -19,7 +19,7 @@ from django_statekit.charts.machine import DROPPED, TRANSITION
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import DeferredEvent, Result, Snapshot
 from django_statekit.charts.storage import with_stored_context
-from django_statekit.lifecycle import rules
+from django_statekit.lifecycle import hooks, rules
 from django_statekit.lifecycle.phases import JobState
 from django_statekit.lifecycle.steps import offer_outcome, without_job
 from django_statekit.machine import Machine
@@ -340,6 +340,8 @@ class Executor:
     def _report_step(self, kind: str, name: str, error: Exception, failures: int) -> None:
         """A step that raises is tried again, and only its first error is reported."""
         this_thread.state.outbox.clear()
+        if hooks.active:
+            hooks.active.step_raised(f'the step of the {kind} "{name}"', error)
         if failures == 1:
             self._report(kind, name, error)
 

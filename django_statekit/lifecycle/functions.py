@@ -16,6 +16,7 @@ from django_statekit.charts.values import decode, encode
 from django_statekit.middleware import Call, Failed, Middleware, Outcome, Succeeded, run_attempt
 from django_statekit.retry import Retry
 
+from . import hooks
 from .phases import JobState, Kind
 
 
@@ -92,6 +93,9 @@ class JobFunction:
 
     def run(self, call: Call) -> Outcome:
         """One attempt, outside any lock. An invocation's result comes back in stored form."""
+        return hooks.active.run(self, call) if hooks.active else self.attempt(call)
+
+    def attempt(self, call: Call) -> Outcome:
         outcome = run_attempt(self.fn, call, self.middleware)
         if self.kind != Kind.INVOCATION or not isinstance(outcome, Succeeded):
             return outcome

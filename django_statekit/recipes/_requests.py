@@ -8,7 +8,8 @@ from typing import Any
 from django_statekit.charts.definition import Invoke, Transitions
 from django_statekit.charts.names import function_name
 from django_statekit.charts.step import Refuse, Step
-from django_statekit.middleware import Call
+from django_statekit.lifecycle.hooks import Adapted
+from django_statekit.middleware import Call, Proceed
 from django_statekit.retry import Retry
 
 from ._options import duration, function
@@ -45,12 +46,12 @@ def invocation(
 ) -> Invoke:
     """Calls `fn` with the payload that the context kept, whichever event led to this call."""
 
-    def call_with_params(call: Call) -> Any:
-        return fn(replace(call, payload=call.context.params))
+    def with_params(call: Call, proceed: Proceed) -> Any:
+        return proceed(replace(call, payload=call.context.params))
 
     label = function_name(function(recipe, "invoke", fn))
     return Invoke(
-        call_with_params,
+        Adapted(fn, with_params),
         timeout=duration(recipe, "timeout", timeout),
         on_done=on_done,
         on_error=on_error,

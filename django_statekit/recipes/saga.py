@@ -22,6 +22,7 @@ from django_statekit.charts.definition import (
 )
 from django_statekit.charts.names import duration_name, plain
 from django_statekit.charts.step import Refuse, Step
+from django_statekit.lifecycle.hooks import Adapted
 from django_statekit.lifecycle.steps import UndoneByChart
 from django_statekit.machine import Machine
 from django_statekit.middleware import Call, Middleware, Proceed
@@ -214,15 +215,14 @@ def _action_state(
     following: str,
     unwind: str,
 ) -> State:
-    def act(call: Call) -> Any:
-        return action(_for_step(call, part.name))
+    def act(call: Call, proceed: Proceed) -> Any:
+        return proceed(_for_step(call, part.name))
 
-    def undo_outside_chart(call: Call) -> Any:
+    def undo_outside_chart(call: Call, proceed: Proceed) -> Any:
         """For an attempt that ends after the chart has compensated, or a step left by force."""
-        assert part.compensation
         if _stands(call.context, part.name):
             return None  # It only repeated a finished step, under the same key.
-        return part.compensation(_for_step(call, part.name, call.result and call.result["result"]))
+        return proceed(_for_step(call, part.name, call.result and call.result["result"]))
 
     def outcome_unknown(step: Step) -> bool:
         return bool(step.payload.get("uncertain")) or _stands(step.context, part.name)
@@ -237,14 +237,14 @@ def _action_state(
     if part.compensation:
         on_error.insert(0, To(_undo_state(part), guard=outcome_unknown, do=keep_error))
     invoke = UndoneByChart(
-        act,
+        Adapted(action, act),
         options.retry,
         options.timeout,
         name=part.name,
         input=partial(_choose_key, part),
         on_done=To(following, do=keep_result),
         on_error=on_error,
-        compensate=undo_outside_chart if part.compensation else None,
+        compensate=Adapted(part.compensation, undo_outside_chart) if part.compensation else None,
         middleware=(_wrap_result, *options.middleware),
     )
     return State(invoke=invoke)
@@ -294,8 +294,8 @@ def _drop_result(call: Call, proceed: Proceed) -> None:
 def _compensation_states(
     part: SagaStep, compensation: Callable[[Call], Any], options: _CallOptions, unwind: str
 ) -> dict[str, State]:
-    def undo(call: Call) -> Any:
-        return compensation(_for_step(call, part.name, call.context.results.get(part.name)))
+    def undo(call: Call, proceed: Proceed) -> Any:
+        return proceed(_for_step(call, part.name, call.context.results.get(part.name)))
 
     def mark_undoing(step: Step) -> None:
         if part.name not in step.context.undoing:
@@ -309,7 +309,7 @@ def _compensation_states(
         step.context.compensation_error = step.payload
 
     invoke = Invoke(
-        undo,
+        Adapted(compensation, undo),
         options.retry,
         options.timeout,
         name=f"undo {part.name}",

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from django_statekit.db import select_sql
 from django_statekit.db.transaction import Transaction
-from django_statekit.lifecycle import rules
+from django_statekit.lifecycle import hooks, rules
 from django_statekit.lifecycle.phases import FAILED, JobState, Phase, move
 from django_statekit.logs import log_error, logger
 from django_statekit.tables import Job
@@ -52,6 +52,8 @@ def park(writes: PendingWrites, job: Job, now: datetime, why: str) -> None:
 
 def step_raised(writes: PendingWrites, job: Job, now: datetime, error: Exception) -> None:
     store(writes, job, state := rules.step_raised(job.state, now, error))
+    if hooks.active:
+        hooks.active.step_raised(f"the step of the {job}", error)
     if state.phase in FAILED:
         log_error(f"The step of the {job} raised, and has failed", error)
     else:
