@@ -296,6 +296,7 @@ class Executor:
             self.snapshot = self.snapshot.without_deferred(index)
             self._failed_events.append(deferred)
             self._report("deferred event", deferred.event, error)
+            hooks.step_raised(f'the deferred event "{deferred.event}"', error)
         else:
             if result.refusal and self._on_update:
                 self._notify("on_update", self._on_update, DROPPED, self.snapshot, self.snapshot)
@@ -340,8 +341,7 @@ class Executor:
     def _report_step(self, kind: str, name: str, error: Exception, failures: int) -> None:
         """A step that raises is tried again, and only its first error is reported."""
         this_thread.state.outbox.clear()
-        if hooks.active:
-            hooks.active.step_raised(f'the step of the {kind} "{name}"', error)
+        hooks.step_raised(f'the step of the {kind} "{name}"', error)
         if failures == 1:
             self._report(kind, name, error)
 

@@ -17,6 +17,12 @@ class Hooks(Protocol):
 active: Hooks | None = None
 
 
+def step_raised(where: str, error: Exception) -> None:
+    """Call for an error that is kept on a job, which no caller will see."""
+    if active:
+        active.step_raised(where, error)
+
+
 class Adapted:
     """A recipe's wrapper around the project's function, which a test can still replace."""
 

@@ -13,7 +13,7 @@ from django_statekit.charts.snapshot import DeferredEvent, Snapshot
 from django_statekit.charts.storage import dump_deferred
 from django_statekit.charts.values import conceal, decode
 from django_statekit.db.querysets import all_rows, pages
-from django_statekit.lifecycle import rules
+from django_statekit.lifecycle import hooks, rules
 from django_statekit.logs import log_error
 from django_statekit.tables import Job
 
@@ -74,6 +74,7 @@ def add_failed_job(
     vars(job).update(rules.release_raised(job.state, error)._asdict())
     row.writes.add_job(job)
     log_error(f"The {job} raised, and has failed", error)
+    hooks.step_raised(f"the deferred {job}", error)
 
 
 def forget_sender(db: str, kind: str, key: str) -> None:

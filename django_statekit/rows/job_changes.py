@@ -52,8 +52,7 @@ def park(writes: PendingWrites, job: Job, now: datetime, why: str) -> None:
 
 def step_raised(writes: PendingWrites, job: Job, now: datetime, error: Exception) -> None:
     store(writes, job, state := rules.step_raised(job.state, now, error))
-    if hooks.active:
-        hooks.active.step_raised(f"the step of the {job}", error)
+    hooks.step_raised(f"the step of the {job}", error)
     if state.phase in FAILED:
         log_error(f"The step of the {job} raised, and has failed", error)
     else:

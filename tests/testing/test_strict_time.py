@@ -55,6 +55,14 @@ FAULTY = {
     "timer's guard": lambda: chart(after={5: To("b", guard=typo)}),
     "timer's action": lambda: chart(after={5: To("b", do=typo)}),
     "result's action": lambda: chart(invoke=Invoke(id, on_done=To("b", do=typo))),
+    "deferred event's action": lambda: Machine(
+        "m",
+        initial="a",
+        states={
+            "a": State(entry=lambda step: step.raise_event("go"), defer=["go"], after={5: "b"}),
+            "b": State(on={"go": To(do=typo)}),
+        },
+    ),
     "message's action": lambda: chart(
         entry=lambda step: step.send_to(step.instance, "go"), on={"go": To("b", do=typo)}
     ),
@@ -136,7 +144,7 @@ def test_an_error_in_a_timer_that_a_send_fired_comes_out_of_the_block(mount):
         Thing.objects.create().send("go")
 
 
-@pytest.mark.parametrize("where", ["call", "timer's action"])
+@pytest.mark.parametrize("where", ["call", "timer's action", "deferred event's action"])
 def test_an_executor_on_the_clock_is_strict_too(db, where):
     with virtual_time(strict=True) as clock:
         Executor(FAULTY[where](), clock=clock)

@@ -71,7 +71,7 @@ class Captions:
         if node.exit:
             yield f"exit / {_names(node.exit)}"
         for transition in node.transitions():
-            caption = self._caption(transition)
+            caption = self.caption(transition)
             if not transition.targets:
                 yield caption
             for target in transition.targets:
@@ -81,7 +81,7 @@ class Captions:
                     timed = transition.event in self._timed
                     self.arrows.append(Arrow(node, target, printable(caption), timed))
 
-    def _caption(self, transition: Transition) -> str:
+    def caption(self, transition: Transition) -> str:
         caption = self._triggers.get(transition.event, transition.event)
         if finished := self._done.get(transition.event):
             caption = "done" if finished is transition.source else f"{finished.key} done"
