@@ -59,8 +59,10 @@ class Entry(OfRow):
     stayed = models.FloatField(null=True, blank=True)  # seconds in `source`, if this step left it
     # For a call's result, error or compensation. A positive type would add a table-scanning CHECK.
     attempts = models.IntegerField(_("attempts"), null=True, blank=True)
-    # The event was stored for later. Nullable, so that SQLite adds it without copying the table.
-    deferred = models.BooleanField(_("deferred"), null=True, default=False, db_default=False)
+    # The event was stored for later. With NULL and a Value, SQLite adds it without a table copy.
+    deferred = models.BooleanField(
+        _("deferred"), null=True, default=False, db_default=models.Value(False)
+    )
     created_at = models.DateTimeField(_("time"))
 
     replayed = False

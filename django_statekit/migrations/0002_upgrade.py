@@ -103,7 +103,9 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="entry",
             name="deferred",
-            field=models.BooleanField(db_default=False, null=True, verbose_name="deferred"),
+            field=models.BooleanField(
+                db_default=models.Value(False), null=True, verbose_name="deferred"
+            ),
         ),
         # For a default in Python, SQLite's schema editor would copy the table.
         migrations.SeparateDatabaseAndState(
@@ -112,7 +114,10 @@ class Migration(migrations.Migration):
                     model_name="entry",
                     name="deferred",
                     field=models.BooleanField(
-                        db_default=False, default=False, null=True, verbose_name="deferred"
+                        db_default=models.Value(False),
+                        default=False,
+                        null=True,
+                        verbose_name="deferred",
                     ),
                 ),
             ],

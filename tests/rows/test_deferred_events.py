@@ -1,9 +1,12 @@
 import json
+import re
 from dataclasses import dataclass
 from datetime import timedelta
+from io import StringIO
 
 import pytest
 from django.contrib.auth.models import AnonymousUser, User
+from django.core.management import call_command
 from django.db import connection
 from pydantic import SecretStr
 
@@ -298,3 +301,9 @@ def test_a_process_that_does_not_know_the_column_can_still_write_history(deploy)
             f"INSERT INTO {table} ({names}) VALUES ({', '.join(['%s'] * len(old))})", values
         )
     assert Entry.objects.get().deferred is False
+
+
+def test_adding_the_column_copies_no_table(transactional_db):
+    sql = call_command("sqlmigrate", "django_statekit", "0002", stdout=StringIO())
+    assert re.search(r"ADD COLUMN .deferred", sql)
+    assert "new__django_statekit_entry" not in sql
