@@ -18,6 +18,7 @@ nav:
       - models.md
       - durable-work.md
       - queries.md
+      - types.md
       - executor.md
       - diagrams.md
       - recipes.md

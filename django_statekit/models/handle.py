@@ -95,7 +95,7 @@ class Handle(Generic[EventT, StateT]):
 
     send.alters_data = asend.alters_data = force.alters_data = True  # type: ignore[attr-defined]
 
-    def wait_for(self, *paths: str, timeout: timedelta | float) -> str | None:
+    def wait_for(self, *paths: StateT, timeout: timedelta | float) -> str | None:
         """The first of these states that the row is in, or has been in since it was read.
 
         The instance is refreshed. None means that the timeout came first, which cancels nothing.
@@ -104,7 +104,7 @@ class Handle(Generic[EventT, StateT]):
         waiting.wait_for(watch, timeout)
         return watch.finish(self.instance)
 
-    async def await_for(self, *paths: str, timeout: timedelta | float) -> str | None:
+    async def await_for(self, *paths: StateT, timeout: timedelta | float) -> str | None:
         """Like `wait_for`, but it holds no thread or connection meanwhile."""
         timeout = as_timedelta(timeout)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import date, timedelta
 from itertools import product
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from asgiref.sync import sync_to_async
 from django.db import connections, models, transaction
@@ -28,6 +28,14 @@ from .history import state_of_each_row_at
 M = TypeVar("M", bound=models.Model)
 
 
+class _SendOptions(TypedDict, total=False):
+    actor: Any
+    reason: str
+    field: str | None
+    progress: Callable[[BulkResult], object] | None
+    external: bool
+
+
 class StateQuerySet(models.QuerySet[M]):
     def send(
         self,
@@ -45,7 +53,9 @@ class StateQuerySet(models.QuerySet[M]):
         send_request = SendRequest(bound, event, payload, actor, reason=reason, external=external)
         return send_to_all(self, send_request, progress)
 
-    async def asend(self, event: str, payload: Any = None, **options: Any) -> BulkResult:
+    async def asend(
+        self, event: str, payload: Any = None, **options: Unpack[_SendOptions]
+    ) -> BulkResult:
         return await sync_to_async(self.send)(event, payload, **options)
 
     send.alters_data = asend.alters_data = True  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ other processes would beside it.
 """
 
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -127,7 +127,12 @@ class Run(JobClock):
         in_hand = [job for job in jobs if job.kind != Job.Kind.TIMER]
         calls = frozenset((job.kind, job.name, job.status, job.effect) for job in in_hand)
         values = tuple(row.value for row in own)
-        outline: Hashable = (values, *(frozenset(row.deferred) for row in own), calls, *self._slow)
+        outline: tuple[Any, ...] = (
+            values,
+            *(frozenset(row.deferred) for row in own),
+            calls,
+            *self._slow,
+        )
         states = sorted((row.bound.label, row.value) for row in self.watched.rows.values())
         attempts = sorted((job.name, min(job.attempts, _ATTEMPTS_TOLD_APART)) for job in in_hand)
         is_back = any(row.visits[row.value] > 1 for row in own)

@@ -39,5 +39,5 @@ def _quick_passwords(settings):
 
 @pytest.fixture
 def clock(db):
-    with virtual_time() as clock:
+    with virtual_time(strict=True, expected=[ConnectionError, TimeoutError]) as clock:
         yield clock

@@ -22,6 +22,7 @@ from django_statekit.models import (
     StateMachineMixin,
     StateQuerySet,
 )
+from django_statekit.testing import explore, place, virtual_time
 
 
 @dataclass
@@ -173,6 +174,7 @@ def correct_queries() -> None:
     assert_type(Order.objects.filter(state__matches="cart").send("pay"), BulkResult)
     assert_type(Order.objects.all().send("close", field="review").applied, int)
     assert_type(Order.objects.in_state("cart").values_list("pk", flat=True).count(), int)
+    assert_type(Order.objects.assigned_to(None).first(), Order | None)
     Claim.objects.create()
     assert_type(Claim.objects.all().still_open().in_state("open").get(), Claim)
     assert_type(Refund.objects.all().newest_first().first(), Refund | None)
@@ -183,6 +185,15 @@ def correct_queries() -> None:
 async def correct_async(order: Order) -> str:
     assert_type(await Order.objects.in_state("paid").asend("ship", reason="All."), BulkResult)
     return (await order.asend("pay", actor=SYSTEM)).target
+
+
+def correct_tests() -> None:
+    with virtual_time(strict=True, expected=[OSError], calls={charge: lambda call: "1"}) as clock:
+        order = place(Order.objects.create(), "charging")
+        assert_type(order.state_machine.wait_for("paid", timeout=5), str | None)
+        assert_type(clock.errors, list[Exception])
+    unreached = explore(Claim.objects.create, lambda claim: assert_type(claim, Claim), runs=1)
+    assert_type(unreached.states, list[str])
 
 
 def mistakes_in_a_step(step: Step[Order, Billing, Dispatch]) -> None:
@@ -217,10 +228,12 @@ def mistakes_on_a_row(order: Order, ticket: Ticket) -> None:
     ticket.send("clsoe")  # type: ignore[arg-type]  # pyright: ignore
     ticket.can("clsoe")  # type: ignore[arg-type]  # pyright: ignore
     ticket.state_machine.send("clsoe")  # type: ignore[arg-type]  # pyright: ignore
+    ticket.state_machine.wait_for("opne", timeout=1)  # type: ignore[arg-type]  # pyright: ignore
     ticket.state_machine.matches("opne")  # type: ignore[arg-type]  # pyright: ignore
 
 
-def mistakes_in_a_query() -> None:
+async def mistakes_in_a_query() -> None:
+    await Order.objects.all().asend("pay", actr=1)  # type: ignore[call-arg]  # pyright: ignore
     _ = Order.objects.get().itms  # type: ignore[attr-defined]  # pyright: ignore
     _ = Order.objects.in_state("cart").get().itms  # type: ignore[attr-defined]  # pyright: ignore
     Order.objects.in_state("cart", longer=60)  # type: ignore[call-arg]  # pyright: ignore

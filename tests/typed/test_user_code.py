@@ -16,6 +16,11 @@ def test_the_correct_code_runs(db):
     assert async_to_sync(models.correct_async)(models.Order.objects.create()) == "charging"
 
 
+def test_the_correct_tests_run(db):
+    models.correct_tests()
+    assert models.Order.objects.get().state == "paid"
+
+
 def test_arguments_that_are_left_out_take_their_defaults():
     assert Step[models.Order] == Step[models.Order, Any, Any]
     assert Call[models.Order, int] == Call[models.Order, int, Any]
