@@ -11,9 +11,9 @@ class Kind(StrEnum):
     COMPENSATION = "compensation"  # an abandoned invocation becomes one
     OUTPUT = "output"
     MESSAGE = "message"
-    EVENT = "event"  # a deferred one whose step raised
     JOIN = "join"  # waits for a row's children
     NOTICE = "notice"  # from a child, so that its parent's joins look again
+    EVENT = "event"  # a deferred one whose step raised
 
 
 class Effect(StrEnum):
