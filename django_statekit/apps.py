@@ -28,6 +28,7 @@ class StatekitConfig(AppConfig):
             add_state_methods(model)  # again, for managers that were added to a finished class
         link_children()
         tasks.schedule_sweep_everywhere()
+        tasks.follow_celery_worker()
         if collector := options().METRICS:
             metrics.set_collector(import_string(collector)())
         if apps.is_installed("django.contrib.admin"):

@@ -1,4 +1,4 @@
-"""Column types of the library's own tables."""
+"""Column and index types of the library's own tables."""
 
 from __future__ import annotations
 
@@ -49,6 +49,29 @@ class UTCField(_DateTimeField):
 
     def from_db_value(self, value: datetime | None, *args: Any) -> datetime | None:
         return value and value.replace(tzinfo=UTC)
+
+
+class LiveIndex(models.Index):
+    """Can be added to a table that is in use, from a migration that is not atomic.
+
+    On PostgreSQL it has only the rows that match `where`. Django's own `condition` would give every
+    project on MySQL a warning.
+    """
+
+    def __init__(self, *, where: models.Q, **options: Any) -> None:
+        super().__init__(**options)
+        self.where = where
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        return path, args, kwargs | {"where": self.where}
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **options: Any) -> Any:
+        connection, condition = schema_editor.connection, None
+        if connection.vendor == "postgresql":
+            condition, options["concurrently"] = self.where, not connection.in_atomic_block
+        index = models.Index(fields=self.fields, name=self.name, condition=condition)
+        return index.create_sql(model, schema_editor, using, **options)
 
 
 class _ValueDecoder(json.JSONDecoder):

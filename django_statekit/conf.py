@@ -19,6 +19,8 @@ from .middleware import Middleware
 class Options:
     SWEEP_INTERVAL: int = 5
     HORIZON: float = 60
+    CONCURRENCY: int | None = None
+    STEP_TIMEOUT: float = 20
     QUEUE: str | None = None
     DATABASES: Sequence[str] | None = None
     MIDDLEWARE: Sequence[str | Middleware] = ()
@@ -33,6 +35,12 @@ class Options:
             raise _bad("SWEEP_INTERVAL", "a whole number of seconds, from 1 up")
         if not isinstance(self.HORIZON, int | float) or self.HORIZON < 0:
             raise _bad("HORIZON", "a number of seconds, from 0 up")
+        if self.CONCURRENCY is not None and (
+            type(self.CONCURRENCY) is not int or self.CONCURRENCY < 1
+        ):
+            raise _bad("CONCURRENCY", "a whole number of calls, from 1 up")
+        if not isinstance(self.STEP_TIMEOUT, int | float) or not self.STEP_TIMEOUT > 0:
+            raise _bad("STEP_TIMEOUT", "a number of seconds above 0")
         if not isinstance(self.MIDDLEWARE, list | tuple):
             raise _bad("MIDDLEWARE", "a list of middleware or of dotted paths to it")
         if not set(self.DATABASES or ()) <= settings.DATABASES.keys():

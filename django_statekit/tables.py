@@ -9,8 +9,9 @@ from django.db.models.base import ModelState
 from django.utils.translation import gettext_lazy as _
 
 from .charts.actors import Actor as Actor
-from .columns import UTCField, ValueField, new_id
+from .columns import LiveIndex, UTCField, ValueField, new_id
 from .lifecycle.phases import JobState
+from .lifecycle.rules import STEP_STRIKES
 
 _state_columns = attrgetter(*JobState._fields)
 
@@ -130,6 +131,7 @@ class Job(OfRow):
         PENDING = "pending", _("pending")
         RUNNING = "running", _("running")
         WAITING = "waiting", _("waiting its turn")
+        LIMITED = "limited", _("waiting on a limit")
         PARKED = "parked", _("parked")
         FAILED = "failed", _("failed")
         APPLIED = "applied", _("applied")
@@ -167,6 +169,9 @@ class Job(OfRow):
     last_error = models.TextField(_("last error"), blank=True)
     created_at = UTCField(_("created"))
     started_at = UTCField(null=True, blank=True)
+    ready_at = UTCField(null=True, blank=True)
+    strikes = models.IntegerField(null=True, blank=True)
+    limit_key = models.CharField(max_length=64, null=True, blank=True)
 
     class Meta:
         verbose_name = _("job")
@@ -177,6 +182,18 @@ class Job(OfRow):
         indexes = (
             models.Index(fields=["lane", "due_at", "id"], name="statekit_job_due"),
             models.Index(fields=["object_id", "run", "position"], name="statekit_job_row"),
+            LiveIndex(
+                fields=["lane", "queue", "machine", "due_at", "created_at", "id"],
+                name="statekit_job_share",
+                # Every job has a machine. A query that names none must not be able to use this,
+                # since stale statistics would have it read a whole lane here and sort it.
+                where=models.Q(due_at__isnull=False, machine__gt=""),
+            ),
+            LiveIndex(
+                fields=["limit_key", "id"],
+                name="statekit_job_limit",
+                where=models.Q(limit_key__isnull=False),
+            ),
         )
 
     def __str__(self) -> str:
@@ -186,8 +203,60 @@ class Job(OfRow):
     def state(self) -> JobState:
         return JobState(*_state_columns(self))
 
+    @property
+    def limits(self) -> list[str]:
+        """The names of the limits that the job's calls come under."""
+        return list(self.data.get("limits", ()))
+
+    @property
+    def due_since(self) -> datetime | None:
+        """A step stays due while a worker has it under a lease."""
+        is_taken = self.ready_at and self.due_at and self.lane == Job.Lane.STEPS
+        since: datetime | None = self.ready_at if is_taken else self.due_at
+        return since
+
     def is_due(self, lane: str, now: datetime) -> bool:
-        return self.lane == lane and self.due_at is not None and self.due_at <= now
+        return self.lane == lane and (since := self.due_since) is not None and since <= now
+
+    @property
+    def is_dangerous(self) -> bool:
+        """Whether a worker has died running this step alone, so that a sender must not run it."""
+        return (self.strikes or 0) >= STEP_STRIKES
+
+    def is_set_aside(self, now: datetime) -> bool:
+        is_backing_off = self.step_failures and not self.is_due(Job.Lane.STEPS, now)
+        return bool(is_backing_off) or self.is_dangerous
+
+
+class LimitBucket(models.Model):
+    """What one key of a `Limit` has in use. `jobs.limits` says how it works."""
+
+    key_hash = models.CharField(max_length=64, primary_key=True)
+    name = models.CharField(max_length=100)
+    concurrency = models.IntegerField(null=True, blank=True)
+    rate = models.JSONField(null=True, blank=True)
+    holders = models.JSONField(default=dict, blank=True)  # the token of each running job
+    starts = models.JSONField(default=list, blank=True)
+    release_at = UTCField(null=True, blank=True, db_index=True)
+    checked_at = UTCField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class PausedLimit(models.Model):
+    name_hash = models.CharField(max_length=64, primary_key=True)
+    name = models.CharField(max_length=100)
+    since = UTCField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Circuit(models.Model):

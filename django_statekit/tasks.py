@@ -4,10 +4,16 @@ from typing import Any
 
 from celery import Celery, shared_task
 from celery._state import _get_active_apps, connect_on_app_finalize  # type: ignore[attr-defined]
-from celery.signals import beat_init
+from celery.signals import (
+    beat_init,
+    worker_init,
+    worker_process_shutdown,
+    worker_shutdown,
+    worker_shutting_down,
+)
 
 from .conf import options
-from .jobs import wakeups, worker
+from .jobs import celery_worker, wakeups, worker
 from .jobs.broker import RUN_TASK, SWEEP_TASK, routing
 from .jobs.databases import on_every_database
 
@@ -20,13 +26,23 @@ def run(db: str, lane: str | None = None, queue: str = "", due: float | None = N
     if lane is None:
         worker.run_due(db)
     else:
-        worker.run_woken(db, lane, queue, due)
+        celery_worker.run_woken(db, lane, queue, due)
 
 
 @shared_task(name=SWEEP_TASK, ignore_result=True, rate_limit=_UNLIMITED)
 def sweep() -> None:
     wakeups.end_cool_off()
-    on_every_database(worker.sweep)
+    is_published: dict[str, bool] = {}
+    on_every_database(lambda db: is_published.setdefault(db, worker.sweep(db)))
+    if unreached := [db for db in is_published if not is_published[db]]:
+        celery_worker.run_unwoken(unreached)
+
+
+def follow_celery_worker() -> None:
+    worker_init.connect(celery_worker.on_worker_init)
+    worker_shutting_down.connect(celery_worker.on_worker_shutting_down)
+    worker_process_shutdown.connect(celery_worker.on_process_exit)
+    worker_shutdown.connect(celery_worker.on_process_exit)
 
 
 def schedule_sweep_everywhere() -> None:

@@ -96,12 +96,12 @@ class Process:
 
 
 class Worker(Process):
-    """A prefork Celery worker."""
+    """A Celery worker."""
 
-    def __init__(self, app, name, log, env, *arguments):
+    def __init__(self, app, name, log, env, *arguments, pool="prefork"):
         quiet = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
-        command = [*celery(app), "worker", "-P", "prefork", "-n", name, "-l", "info", *quiet]
-        super().__init__([*command, *arguments], log, env)
+        command = [*celery(app), "worker", "-P", pool, "-n", name, "-l", "info", *quiet]
+        super().__init__([*command, *arguments], log, env | {"WORKER_NAME": name})
 
     def ready(self):
         return self.wait_for(lambda: " ready." in self.output(), "a worker to start")

@@ -22,13 +22,15 @@ def job_name(job: Job) -> str:
 
 
 def job_due(job: Job, now: datetime) -> str:
+    if job.status == Job.Status.LIMITED and job.limits:
+        return _("when %s allows") % ", ".join(job.limits)
     if job.due_at is None or (job.kind, job.status) == (Job.Kind.JOIN, Job.Status.WAITING):
         return ""
-    seconds = (job.due_at - now).total_seconds()
+    seconds = ((job.due_since or job.due_at) - now).total_seconds()
     if seconds < 0:
         return _("%s overdue") % duration(-seconds)
     if job.status == Job.Status.RUNNING:
-        return _("times out in %s") % duration(seconds)
+        return _("lease ends in %s") % duration(seconds)
     return _("in %s") % duration(seconds)
 
 

@@ -54,7 +54,7 @@ _STUCK = (Job.Status.FAILED, Job.Status.PARKED)
 
 
 def needs_attention(job: Job, now: datetime) -> bool:
-    return job.status in _STUCK or bool(job.due_at and job.due_at < now - _GRACE)
+    return job.status in _STUCK or bool(job.due_since and job.due_since < now - _GRACE)
 
 
 class _FilterWithDefault(admin.SimpleListFilter):
@@ -95,6 +95,7 @@ class ConditionFilter(_FilterWithDefault):
             ("parked", _("Parked")),
             ("overdue", _("Overdue")),
             ("retrying", _("Retrying")),
+            ("limited", _("Waiting on a limit")),
             ("unfinished", _("Unfinished")),
             ("all", _("All")),
         ]
@@ -105,6 +106,7 @@ class ConditionFilter(_FilterWithDefault):
             **ways,
             "trouble": ways["failed"] | ways["parked"] | ways["overdue"],
             "retrying": Q(status=Job.Status.PENDING) & ~Q(last_error=""),
+            "limited": Q(status=Job.Status.LIMITED, limit_key__isnull=False),
             "unfinished": ~Q(status__in=Job.FINISHED),
             "all": Q(),
         }

@@ -28,6 +28,7 @@ Narrow = Callable[[QuerySet[Any]], QuerySet[Any]]
 PARAMETER = RawSQL("%s", [None])
 
 _KEYS = "statekit_keys"
+_LIMIT = "LIMIT 1"
 _FEW = 16
 # A reading is taken when the statement starts, so one that waited longer than this is stale.
 _LONG_WAIT = 0.25
@@ -38,6 +39,7 @@ class Filter(NamedTuple):
 
     narrow: Narrow
     values: dict[str, Any]
+    most: int  # rows to return
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def _compile_select(
         )
     rows = rows.annotate(statekit_now=RawSQL(clock.NOW_SQL.get(connection.vendor, "NULL"), ()))
     rows = rows.order_by(key.attname) if many else rows.order_by()
-    compiler = (narrow(rows) if narrow else rows).query.get_compiler(db)
+    compiler = (narrow(rows)[:1] if narrow else rows).query.get_compiler(db)
     before_keys, after_keys = compiler.as_sql()[0].split(f"IN ({_KEYS})")
     columns = [column for column, _, _ in compiler.select[:-1]]
     converters = [(i, *found) for i, found in compiler.get_converters(columns).items()]
@@ -106,6 +108,8 @@ def select(
     if lock != "none":
         lock_database(db, key.model)
     sql = plan.before_keys + condition + plan.after_keys
+    if only:
+        sql = sql.replace(_LIMIT, f"LIMIT {only.most:d}")
     rows = transaction.read(connection, sql, [*plan.parameters, *values])
     if not rows or rows[-1][-1] is None:
         now = clock.estimate(db)

@@ -18,6 +18,7 @@ from django_statekit.lifecycle.functions import (
     JobFunction,
     find_function,
     invocation_data,
+    limits_in,
     output_data,
     transition_data,
 )
@@ -34,6 +35,7 @@ from django_statekit.middleware import (
 )
 from django_statekit.retry import as_timedelta
 
+from .limits import Limits, MemoryLimits
 from .virtual_clock import VirtualClock
 
 
@@ -42,6 +44,7 @@ class _Shared:
     """What the executors on one clock have in common, as workers have a database."""
 
     circuits: MemoryCircuitStore = field(default_factory=MemoryCircuitStore)
+    limits: MemoryLimits = field(default_factory=MemoryLimits)
     unique: dict[str, str] = field(default_factory=dict)  # the job that holds each unique key
 
 
@@ -58,6 +61,7 @@ class MemoryJob:
     number: int = 0  # in order of creation
     changed: int = 0  # the executor's counter when it last changed
     error: Exception | None = None  # of the latest attempt that failed
+    limits: Limits = field(default_factory=dict)
 
 
 class Claim(NamedTuple):
@@ -187,6 +191,7 @@ class MemoryJobs:
     def record(self, claim: Claim, outcome: Outcome) -> None:
         job = claim.job
         is_in_time = job.state.token == claim.state.token
+        self._shared.limits.end(job.limits, claim.call.deadline)
         if self._closed and isinstance(outcome, Retrying):
             outcome = Failed(outcome.error, outcome.uncertain)
         elif self._closed and isinstance(outcome, Postponed):
@@ -247,6 +252,10 @@ class MemoryJobs:
     def _begin_attempt(self, job: MemoryJob) -> Claim | None:
         now, function = self._now(), find_function(self._machine, job.name, job.state)
         call, token = self._next_call(job, function), str(next(self._counter))
+        has_attempts = job.state.attempts < function.retry.attempts
+        if has_attempts and (later := self._shared.limits.start(job.limits, now, call.deadline)):
+            self.store(job, move(job.state, "put off", due_at=later))
+            return None
         self.store(
             job, rules.begin_attempt(job.state, now, function.retry, function.timeout, token)
         )
@@ -294,6 +303,8 @@ class MemoryJobs:
         job = MemoryJob(name, function.name, state, call_key or uuid4().hex)
         placed = placement(function.middleware, self._next_call(job, function))
         job.state = state._replace(due_at=self._now() + as_timedelta(placed.delay))
+        declared = limits_in(function.middleware).items()
+        job.limits = {(name, placed.limits[name]): limit for name, limit in declared}
         if state.kind == Kind.INVOCATION:
             key = placed.unique_key
             job.state = job.state._replace(unique_key=key, data=state.data | {"unique_key": key})

@@ -52,7 +52,9 @@ def _act_on(seen: Job, rule: Callable[[JobState, datetime], JobState], cause: Ca
             raise JobRefused(f"The {seen} has already finished.")
         _refuse_if_under_way(job := found[0])
         writes = row.writes if row else writes
-        job_changes.store(writes, job, rule(job.state, now))
+        job_changes.store(writes, job, state := rule(job.state, now))
+        if state.phase is Phase.DELETED and ordering.is_first(db, job):
+            ordering.release_next(writes, [job], now)
         try:
             writes.flush()
         except IntegrityError:
@@ -60,7 +62,6 @@ def _act_on(seen: Job, rule: Callable[[JobState, datetime], JobState], cause: Ca
         if row:
             cause.stored_payload = {"kind": job.kind, "name": job.name, "job": job.id.hex}
             write_step(row, row.bound, _step_result(row, job, cause), cause)
-    ordering.release_next(db, job)
 
 
 def _refuse_if_under_way(job: Job) -> None:

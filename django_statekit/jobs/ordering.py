@@ -1,33 +1,82 @@
 """Outputs reach a listener in order, and so do one row's messages to another."""
 
-from django.db.models import QuerySet
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any
+from uuid import UUID
 
-from django_statekit.lifecycle.phases import move
+from django.db import connections
+
+from django_statekit.db import select_sql
+from django_statekit.lifecycle import rules
 from django_statekit.rows import job_changes
+from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.tables import Job
 
+from .due import job_table
+
 _ORDERED = (Job.Kind.OUTPUT, Job.Kind.MESSAGE)
+_PER_QUERY = 100
+# It walks the index from the job's own position, so it reads one job however long the line is.
+# A refused message does not hold up the ones after it.
+_NEIGHBOUR = f"""(
+    SELECT id FROM {{table}}
+    WHERE object_id = %s AND run = %s AND kind = %s AND name = %s AND position {{side}} %s
+    AND effect <> '{Job.Effect.REFUSED}' ORDER BY position {{order}} LIMIT 1
+)"""
+_PREVIOUS, _NEXT = {"side": "<", "order": "DESC"}, {"side": ">", "order": "ASC"}
 
 
-def _same_queue(db: str, job: Job) -> QuerySet[Job]:
-    same_row = Job.objects.using(db).filter(object_id=job.object_id, run=job.run)
-    # A refused message does not hold up the ones after it.
-    return same_row.filter(kind=job.kind, name=job.name).exclude(effect=Job.Effect.REFUSED)
+def _line(job: Job) -> tuple[str, ...]:
+    return job.object_id, job.run, job.kind, job.name
 
 
-def must_wait(db: str, job: Job) -> bool:
-    return job.kind in _ORDERED and _same_queue(db, job).filter(position__lt=job.position).exists()
+def _neighbours(db: str, way: dict[str, str], jobs: Sequence[Job]) -> Iterator[UUID | None]:
+    sql = _NEIGHBOUR.format(table=job_table(db, "statekit_job_row"), **way)
+    for start in range(0, len(jobs), _PER_QUERY):
+        some = jobs[start : start + _PER_QUERY]
+        values: list[Any] = [value for job in some for value in (*_line(job), job.position)]
+        with connections[db].cursor() as cursor:
+            cursor.execute(f"SELECT {', '.join([sql] * len(some))}", values)
+            found = cursor.fetchone()
+        yield from map(Job._meta.pk.to_python, found)
 
 
-def release_next(db: str, job: Job) -> None:
-    """Call after the commit that ended `job`, since the next may start waiting until then."""
-    if job.kind not in _ORDERED:
+def not_first(db: str, jobs: Iterable[Job]) -> set[UUID]:
+    """Those that must wait for an earlier job."""
+    ordered = sorted((job for job in jobs if job.kind in _ORDERED), key=lambda job: job.position)
+    firsts = {_line(job): job for job in reversed(ordered)}
+    unsure = [job for job in firsts.values() if not rules.is_known_first(job.state)]
+    previous = zip(unsure, _neighbours(db, _PREVIOUS, unsure), strict=True)
+    behind = {job.id for job in ordered if firsts[_line(job)] is not job}
+    return behind | {job.id for job, earlier in previous if earlier}
+
+
+def release_next(writes: PendingWrites, ended: Iterable[Job], now: datetime) -> None:
+    """In the transaction that ends jobs which were first in line, so that a crash stops no line."""
+    if not (ordered := [job for job in ended if job.kind in _ORDERED]):
         return
-    # By position, so that the index skips the thousands of messages that `on_exit` can send.
-    later = _same_queue(db, job).filter(position__gt=job.position).order_by("position")
-    first = later.values_list("id", flat=True).first()
-    if first is None or _same_queue(db, job).filter(id=job.id).exists():
-        return
-    with job_changes.locked_jobs(db, [first], "wait") as (writes, found, now):
-        if found and found[0].status == Job.Status.WAITING:
-            job_changes.store(writes, found[0], move(found[0].state, "release", due_at=now))
+    following = dict(zip(ordered, _neighbours(writes.db, _NEXT, ordered), strict=True))
+    ids = [job_id for job_id in following.values() if job_id]
+    found = select_sql.select(writes.db, Job, Job._meta.pk, ids, "skip")[0] if ids else []
+    released = _release(writes, found, now)
+    if unsure := [job for job, job_id in following.items() if job_id not in released]:
+        # Until this commits, another worker may yet find the next job and have it wait.
+        writes.after_commit(lambda: _release_late(writes.db, unsure))
+
+
+def _release_late(db: str, ended: Sequence[Job]) -> None:
+    if ids := [job_id for job_id in _neighbours(db, _NEXT, ended) if job_id]:
+        with job_changes.locked_jobs(db, ids, "wait") as (writes, found, now):
+            _release(writes, found, now)
+
+
+def _release(writes: PendingWrites, jobs: Iterable[Job], now: datetime) -> set[UUID]:
+    waiting = [job for job in jobs if job.status == Job.Status.WAITING]
+    for job in waiting:
+        job_changes.store(writes, job, rules.release_as_first(job.state, now))
+    return {job.id for job in waiting}
+
+
+def is_first(db: str, job: Job) -> bool:
+    return not not_first(db, [job])

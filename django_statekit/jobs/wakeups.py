@@ -74,7 +74,8 @@ class _Waker:
             covers[burst] = wait + _BURST_GAP
         return _Message(key, wait, covers)
 
-    def wake(self, db: str, wakes: Iterable[Wake], again: bool) -> None:
+    def wake(self, db: str, wakes: Iterable[Wake], again: bool) -> bool:
+        all_sent = True
         with self.lock:
             for wake in wakes:
                 if not (message := self.message_for(db, wake, again)):
@@ -83,6 +84,9 @@ class _Waker:
                 if self.broker.publish(message.arguments, wake.queue, message.countdown):
                     for key, seconds in message.covers.items():
                         self.remember(key, sent_at + seconds)
+                else:
+                    all_sent = False
+        return all_sent
 
     def is_ahead(self, key: _Arguments) -> bool:
         # Not by the estimate of the database's clock, which lags: the message may have run.
@@ -117,15 +121,18 @@ def end_cool_off() -> None:
     _waker.broker.cool_off_until = 0
 
 
-def wake(db: str, wakes: Collection[Wake], *, again: bool = False, **signal: object) -> None:
-    """Call after the commit. `again` publishes even what this process has published before."""
+def wake(db: str, wakes: Collection[Wake], *, again: bool = False, **signal: object) -> bool:
+    """Call after the commit. `again` publishes even what this process has published before.
+
+    False if a message should have gone to the broker and did not.
+    """
     # Celery's settings are slow to read, and in a burst most steps have nothing to publish.
     if clock.virtual or not any(_waker.message_for(db, wake, again) for wake in wakes):
-        return
+        return True
     if current_app.conf.task_always_eager:
         _run_eagerly(db, wakes)
-    elif has_broker():
-        _waker.wake(db, wakes, again)
+        return True
+    return not has_broker() or _waker.wake(db, wakes, again)
 
 
 def _run_eagerly(db: str, wakes: Iterable[Wake]) -> None:

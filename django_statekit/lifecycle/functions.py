@@ -13,7 +13,16 @@ from django_statekit.charts.nodes import Listener
 from django_statekit.charts.snapshot import InvocationState, Result, Snapshot
 from django_statekit.charts.storage import dump_context
 from django_statekit.charts.values import decode, encode
-from django_statekit.middleware import Call, Failed, Middleware, Outcome, Succeeded, run_attempt
+from django_statekit.middleware import Call, Failed, Limit, Middleware, Outcome, Succeeded
+from django_statekit.middleware.compose import flatten
+from django_statekit.middleware.runner import (
+    Canceller,
+    Wait,
+    arun_attempt,
+    needs_no_thread,
+    run_attempt,
+    wait_on_new_loop,
+)
 from django_statekit.retry import Retry
 
 from . import hooks
@@ -95,8 +104,20 @@ class JobFunction:
         """One attempt, outside any lock. An invocation's result comes back in stored form."""
         return hooks.active.run(self, call) if hooks.active else self.attempt(call)
 
-    def attempt(self, call: Call) -> Outcome:
-        outcome = run_attempt(self.fn, call, self.middleware)
+    def attempt(
+        self, call: Call, wait: Wait = wait_on_new_loop, canceller: Canceller | None = None
+    ) -> Outcome:
+        return self._stored(run_attempt(self.fn, call, self.middleware, wait, canceller))
+
+    @property
+    def needs_no_thread(self) -> bool:
+        return needs_no_thread(self.fn, self.middleware)
+
+    async def arun(self, call: Call, canceller: Canceller) -> Outcome:
+        """`attempt`, for a function that needs no thread."""
+        return self._stored(await arun_attempt(self.fn, call, canceller))
+
+    def _stored(self, outcome: Outcome) -> Outcome:
         if self.kind != Kind.INVOCATION or not isinstance(outcome, Succeeded):
             return outcome
         try:
@@ -104,6 +125,10 @@ class JobFunction:
         except Unstorable as error:
             # The call took effect, so it is not repeated, and its compensation is owed.
             return Failed(error, uncertain=True)
+
+
+def limits_in(middleware: Sequence[Middleware]) -> dict[str, Limit]:
+    return {layer.name: layer for layer in flatten(middleware) if isinstance(layer, Limit)}
 
 
 def find_function(

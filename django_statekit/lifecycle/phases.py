@@ -31,6 +31,7 @@ class Phase(Enum):
 
     CALL_DUE = ("pending", "calls")
     WAITING = ("waiting", "calls")  # for an earlier output or message
+    LIMITED = ("limited", "calls")  # in the line for a `Limit`, with no `due_at`
     CALL_PARKED = ("parked", "calls")  # the chart has no place for it
     RUNNING = ("running", "calls")  # has a token, and `due_at` is the end of its lease
     CALL_FAILED = ("failed", "calls")
@@ -43,7 +44,7 @@ class Phase(Enum):
     DELETED = ("deleted", "")  # never stored
 
 
-CALLABLE = frozenset({Phase.CALL_DUE, Phase.WAITING, Phase.CALL_PARKED})
+CALLABLE = frozenset({Phase.CALL_DUE, Phase.WAITING, Phase.LIMITED, Phase.CALL_PARKED})
 STEPPABLE = frozenset({Phase.STEP_DUE, Phase.STEP_WAITING, Phase.STEP_PARKED})
 FAILED = frozenset({Phase.CALL_FAILED, Phase.STEP_FAILED})
 FINISHED = frozenset({Phase.APPLIED, Phase.ABANDONED, Phase.DELETED})
@@ -53,8 +54,10 @@ IDLE = CALLABLE | STEPPABLE | FAILED
 TRANSITIONS = (
     # A call
     ("wait", CALLABLE, Phase.WAITING),
-    ("release", {Phase.WAITING}, Phase.CALL_DUE),
+    ("limit", CALLABLE, Phase.LIMITED),
+    ("release", {Phase.WAITING, Phase.LIMITED}, Phase.CALL_DUE),
     ("claim", CALLABLE, Phase.RUNNING),
+    ("renew", {Phase.RUNNING}, Phase.RUNNING),
     ("back off", {Phase.RUNNING}, Phase.CALL_DUE),
     ("lose lease", {Phase.RUNNING}, Phase.CALL_DUE),
     # The end of an output or message
@@ -67,6 +70,9 @@ TRANSITIONS = (
     ("compensate", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.CALL_DUE),
     ("record", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.STEP_DUE),
     ("close", {Phase.RUNNING, *IDLE, Phase.ABANDONED}, Phase.ABANDONED),
+    # A step that a worker is about to run, or could not run because its row was busy
+    ("take", STEPPABLE, Phase.STEP_DUE),
+    ("hand back", STEPPABLE, Phase.STEP_DUE),
     # A join
     ("wait", STEPPABLE, Phase.STEP_WAITING),
     # Trouble in the job's step, or in getting its call ready
@@ -81,6 +87,7 @@ TRANSITIONS = (
     ("retry", {*STEPPABLE, Phase.STEP_FAILED}, Phase.STEP_DUE),
     ("delete", IDLE, Phase.DELETED),
 )
+_KEEP_STRIKES = frozenset({"limit", "release", "claim", "renew", "lose lease"})
 _TARGETS = {(name, source): to for name, sources, to in TRANSITIONS for source in sources}
 
 
@@ -101,6 +108,9 @@ class JobState(NamedTuple):
     unique_key: str | None = None
     last_error: str = ""
     started_at: datetime | None = None
+    ready_at: datetime | None = None  # when a step fell due, once `due_at` is the end of a lease
+    strikes: int | None = None  # how many workers in a row have had it and not reported back
+    limit_key: str | None = None  # the bucket that it waits for, or that has released it
 
     @property
     def phase(self) -> Phase:
@@ -118,6 +128,9 @@ def move(job: JobState, name: str, **changes: Any) -> JobState:
     if target is None:
         raise RuntimeError(f'A job in the phase {job.phase.name} cannot "{name}".')
     changes["status"], changes["lane"] = target.value
+    changes = {"ready_at": None, "limit_key": None} | changes
+    if name not in _KEEP_STRIKES:
+        changes.setdefault("strikes", None)
     if target is not Phase.RUNNING:
         changes["token"] = ""
     if target in FAILED or target in FINISHED:

@@ -6,6 +6,7 @@ A job's `result` has these keys:
     error         the payload for `on_error`
     undoing       the effect as it was known when the compensation's latest attempt began
     compensation  the payload of the history entry for its compensation, or for its having none
+    first         true once nothing is ahead of an output or message
 """
 
 from datetime import datetime, timedelta
@@ -19,10 +20,18 @@ from .redaction import error_payload, error_text, without_secrets
 
 # For steps and messages, which fail through a bug or a deadlock: about eight minutes in all.
 STEP_RETRY = Retry(attempts=10, backoff=Exponential(1, cap=300))
+# While a step runs, its locks keep other workers away. This covers only the time until it has them.
+STEP_LEASE = timedelta(seconds=5)
+# For a step that no savepoint can undo. It harms its neighbours, and any `send` that fires it.
+STEP_STRIKES = 3
 
 
 class LeaseExpired(Exception):
-    """An attempt did not report back within its timeout: its worker died, or it is too slow."""
+    """An attempt did not report back before its lease ended: its worker died, or it timed out."""
+
+
+class StepLost(Exception):
+    """A step killed its worker, or hung."""
 
 
 class Undeliverable(Permanent):
@@ -30,7 +39,9 @@ class Undeliverable(Permanent):
 
 
 def lease_error(job: JobState) -> LeaseExpired:
-    return LeaseExpired(f"Attempt {job.attempts} did not report back within its timeout.")
+    return LeaseExpired(
+        f"Attempt {job.attempts} did not report back: it ran past its timeout, or its worker died."
+    )
 
 
 def duplicate_error(name: str) -> DuplicateJob:
@@ -55,12 +66,14 @@ def begin_attempt(
     )
 
 
-def expire_lease(job: JobState, now: datetime) -> JobState:
-    """The next attempt is due at once, since this one has already waited out its timeout."""
+def expire_lease(job: JobState, now: datetime, *, has_crashed: bool = False) -> JobState:
+    """The next attempt is due at once, since this one has already waited out its lease."""
     job = _may_have_happened(job)._replace(last_error=error_text(job, lease_error(job)))
     if job.kind == Kind.INVOCATION and job.abandoned:
         return _compensate_or_close(job, now)
-    return move(job, "lose lease")
+    return move(
+        job, "lose lease", due_at=now, strikes=(job.strikes or 0) + 1 if has_crashed else None
+    )
 
 
 def end_attempt(job: JobState, now: datetime, claimed: JobState, outcome: Outcome) -> JobState:
@@ -201,13 +214,41 @@ def lost(job: JobState) -> JobState:
     return move(job, "fail", effect=Effect.UNKNOWN, last_error=error)
 
 
-def step_raised(job: JobState, now: datetime, error: Exception) -> JobState:
+def release_as_first(job: JobState, now: datetime) -> JobState:
+    return move(_with_result(job, first=True), "release", due_at=now)
+
+
+def is_known_first(job: JobState) -> bool:
+    return "first" in job.result
+
+
+def take_step(job: JobState, now: datetime) -> JobState:
+    """The strike is counted now, and goes when the job next moves. One that stays shows a crash."""
+    ready_at, strikes = min(job.ready_at or job.due_at or now, now), (job.strikes or 0) + 1
+    return move(job, "take", due_at=now + STEP_LEASE, ready_at=ready_at, strikes=strikes)
+
+
+def hand_back_step(job: JobState, now: datetime) -> JobState:
+    """Its row is busy. The longer that has lasted, the later it is tried again."""
+    ready_at, strikes = job.ready_at or now, max((job.strikes or 0) - 1, 0)
+    wait = timedelta(seconds=min(max((now - ready_at).total_seconds() / 4, 0.02), 2))
+    return move(job, "hand back", due_at=now + wait, ready_at=ready_at, strikes=strikes)
+
+
+def step_lost(job: JobState, why: str) -> JobState:
+    job = job._replace(last_error=error_text(job, StepLost(why)))
+    return move(job, "fail", step_failures=job.step_failures + 1)
+
+
+def step_raised(
+    job: JobState, now: datetime, error: Exception, *, at_commit: bool = False
+) -> JobState:
     failures = job.step_failures + 1
     job = job._replace(step_failures=failures, last_error=error_text(job, error))
     if job.kind == Kind.TIMER:
         job = job._replace(attempts=failures)
     delay = STEP_RETRY.decide(error, failures, timedelta(0))
-    if isinstance(delay, timedelta):
+    if isinstance(delay, timedelta) and not (at_commit and failures >= STEP_STRIKES):
         return move(job, "put off", due_at=now + delay)
     return move(job, "fail")
 
@@ -221,13 +262,13 @@ def retry(job: JobState, now: datetime) -> JobState:
     """An operator gives the job a fresh set of attempts. A call that has ended is not repeated."""
     due, is_call = now, job.lane == "calls"
     if job.kind == Kind.TIMER and job.phase is Phase.STEP_DUE and not job.step_failures:
-        due = max(now, job.due_at or now)  # A timer never fires early.
+        due = max(now, job.ready_at or job.due_at or now)  # A timer never fires early.
     if is_call or job.kind == Kind.TIMER:
         job = job._replace(attempts=0, started_at=None)
     if is_call and job.kind == Kind.INVOCATION:
         job = job._replace(unique_key=job.data.get("unique_key"))
     if job.effect == Effect.REFUSED:
-        job = job._replace(effect=Effect.NONE)
+        job = job._replace(effect=Effect.NONE, result={})
     return move(job, "retry", due_at=due, step_failures=0)
 
 

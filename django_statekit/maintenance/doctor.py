@@ -1,6 +1,6 @@
 """Finding the jobs and rows that need attention, and repairing rows where that is safe."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -11,7 +11,8 @@ from uuid import UUID
 
 from celery import current_app
 from django.apps import apps
-from django.db.models import Count, Min, Q
+from django.db.models import Count, Min, OuterRef, Q, Subquery
+from django.db.models.functions import Coalesce
 
 from django_statekit.charts import storage
 from django_statekit.charts.definition import At, Every
@@ -24,12 +25,13 @@ from django_statekit.db.querysets import all_rows, pages
 from django_statekit.jobs.broker import SWEEP_TASK
 from django_statekit.jobs.wakeups import has_broker
 from django_statekit.jobs.worker import last_heartbeat
+from django_statekit.lifecycle.rules import STEP_LEASE
 from django_statekit.logs import log_error
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.rows.job_changes import RECHECK
 from django_statekit.rows.timers_and_results import restore_timers
-from django_statekit.tables import Job
+from django_statekit.tables import Job, LimitBucket, PausedLimit
 
 from .stranded import Diagnosis, count_phrase
 
@@ -44,10 +46,12 @@ _RESTART = (
 def stuck(now: datetime, grace: timedelta) -> dict[str, Q]:
     """A filter for each kind of stuck job. Each can use the index on lane and due time."""
     unfinished = Q(lane__in=Job.Lane.values)
+    # A step that workers keep taking, only to find its row busy, is always about to be due.
+    is_kept_waiting = Q(due_at__lte=now + STEP_LEASE, ready_at__lt=now - grace)
     return {
         "failed": unfinished & Q(status=Job.Status.FAILED, due_at=None),
         "parked": unfinished & Q(status=Job.Status.PARKED, due_at__lt=now + RECHECK + grace),
-        "overdue": unfinished & Q(due_at__lt=now - grace),
+        "overdue": unfinished & (Q(due_at__lt=now - grace) | is_kept_waiting),
     }
 
 
@@ -56,7 +60,8 @@ def job_problems(db: str, grace: timedelta) -> Iterator[Diagnosis]:
     held = (Job.Status.PARKED, Job.Status.WAITING)
     filters = stuck(now, grace)
     late = jobs.filter(filters["overdue"]).exclude(status__in=held)
-    for queue, count, oldest in late.values_list("queue").annotate(Count("pk"), Min("due_at")):
+    since = Min(Coalesce("ready_at", "due_at"))
+    for queue, count, oldest in late.values_list("queue").annotate(count=Count("pk"), since=since):
         where = f' in the queue "{queue}"' if queue else ""
         yield Diagnosis(
             f"{_jobs(count)} overdue{where}, the oldest by {_age(now - oldest)}.",
@@ -70,7 +75,28 @@ def job_problems(db: str, grace: timedelta) -> Iterator[Diagnosis]:
     }
     halted = jobs.filter(filters["failed"] | filters["parked"]).order_by("status", "machine")
     for status, machine, count in halted.values_list("status", "machine").annotate(Count("pk")):
-        yield Diagnosis(f"{_jobs(count)} {status} on {machine}.", hints[status])
+        some = halted.filter(status=status, machine=machine).order_by("id")
+        rows = dict.fromkeys(some.values_list("object_id", flat=True)[:_EXAMPLES])
+        keys = ", ".join([*rows] + ["..."] * (count > _EXAMPLES))
+        where = f"{machine} ({'rows' if len(rows) > 1 else 'row'} {keys})"
+        yield Diagnosis(f"{_jobs(count)} {status} on {where}.", hints[status])
+
+
+def limit_notes(db: str) -> Iterator[str]:
+    """What is waiting on each limit, which is no problem in itself."""
+    name = all_rows(LimitBucket, db).filter(pk=OuterRef("limit_key")).values("name")
+    jobs = all_rows(Job, db).filter(limit_key__isnull=False, status=Job.Status.LIMITED)
+    waiting: Counter[str] = Counter()
+    # Counted by key first, since MySQL would take names that differ in case for one.
+    by_key = jobs.values_list("limit_key").annotate(count=Count("pk"), limit=Subquery(name))
+    for _, count, limit in by_key.order_by():
+        waiting[limit] += count
+    paused, now = dict(all_rows(PausedLimit, db).values_list("name", "since")), clock.read(db)
+    for limit in sorted({*waiting, *paused}, key=str):
+        note = f'{_jobs(waiting[limit])} waiting on the limit "{limit}"'
+        if limit in paused:
+            note += f", which has been paused for {_age(now - paused[limit])}"
+        yield f"{note}."
 
 
 def _jobs(count: int) -> str:

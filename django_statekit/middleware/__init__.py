@@ -5,6 +5,7 @@ from .circuits import CircuitStore, MemoryCircuitStore
 from .compose import chain, check_middleware, placement
 from .enqueue import EnqueueMiddleware, Placement, Route, Unique
 from .errors import CircuitOpen, Crashed, DuplicateJob
+from .limit import Limit
 from .logs import Logging
 from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded
 from .runner import run_attempt
@@ -19,6 +20,7 @@ __all__ = [
     "EnqueueMiddleware",
     "FailOn",
     "Failed",
+    "Limit",
     "Logging",
     "MemoryCircuitStore",
     "Middleware",

@@ -10,6 +10,7 @@ from django_statekit.retry import as_timedelta
 
 from .call import Call, Middleware, Proceed
 from .enqueue import Placement, Unique
+from .limit import Limit
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,9 @@ def check_middleware(middleware: Iterable[Middleware], *, is_for_listener: bool 
             ) from None
     if is_for_listener and any(isinstance(layer, Unique) for layer in layers):
         raise ValueError("Unique is for invocations, since a listener hears every output.")
+    names = [layer.name for layer in layers if isinstance(layer, Limit)]
+    for name in (name for name in names if names.count(name) > 1):
+        raise ValueError(f'A middleware chain has two limits named "{name}". Rename one.')
     if sum(isinstance(layer, Unique) for layer in layers) > 1:
         raise ValueError(
             "A middleware chain has more than one Unique, but a job has only one key. "

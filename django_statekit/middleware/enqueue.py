@@ -1,7 +1,7 @@
 """Middleware that acts when a job is made, by a method `on_enqueue(call, job)`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ class Placement:
     queue: str | None = None
     unique_key: str | None = None
     delay: timedelta | float = 0
+    limits: dict[str, str] = field(default_factory=dict)  # the job's key under each `Limit`
 
 
 class EnqueueMiddleware:

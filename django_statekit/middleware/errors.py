@@ -17,6 +17,10 @@ class CircuitOpen(Exception):
         self.delay = delay
 
 
+class StateLeft(Exception):
+    """A worker cancelled an async function, since nothing waits for its result any more."""
+
+
 class DuplicateJob(Permanent):
     """Another live job holds this invocation's `Unique` key."""
 

@@ -3,11 +3,11 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -17,41 +17,122 @@ from django_statekit.retry import DeadlineExceeded, Permanent, RetryAfter
 from django_statekit.retry.policy import record_failure, record_success
 
 from .call import Call, Middleware, Notes
-from .compose import Chain
-from .errors import CircuitOpen, original
+from .compose import Chain, flatten
+from .enqueue import EnqueueMiddleware
+from .errors import CircuitOpen, StateLeft, original
 from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded
 
+Wait = Callable[[Coroutine[Any, Any, Any]], Any]  # runs a coroutine, for a caller that cannot await
 
-def run_attempt(fn: Callable[[Call], Any], call: Call, middleware: Sequence[Middleware]) -> Outcome:
+
+class Canceller:
+    """Lets another thread cancel an attempt's async function."""
+
+    task: asyncio.Task[Any] | None = None  # while the function runs
+    is_cancelled = False
+
+    def cancel(self) -> None:
+        if (task := self.task) and not self.is_cancelled:
+            self.is_cancelled = True
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+
+def wait_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    async def finish() -> Any:
+        return await coroutine
+
+    def run() -> Any:
+        # Wrapped on the thread that calls it: older asgiref binds to the loop that it is made in.
+        return async_to_sync(finish)()
+
+    if not is_on_event_loop():
+        return run()
+    # This thread's loop is blocked by our caller, and async_to_sync refuses to run beside it.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(contextvars.copy_context().run, run).result()
+
+
+def is_on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def run_attempt(
+    fn: Callable[[Call], Any],
+    call: Call,
+    middleware: Sequence[Middleware],
+    wait: Wait = wait_on_new_loop,
+    canceller: Canceller | None = None,
+) -> Outcome:
     """Call `fn` once through `middleware`, and say what should happen next.
 
     Only what ends a process, such as KeyboardInterrupt and SystemExit, is raised.
     """
+
+    def invoke(call: Call) -> Any:
+        with _noted(call._notes):
+            value = fn(call)
+            if inspect.isawaitable(value):
+                return wait(_within_deadline(value, call, canceller or Canceller()))
+            return value
+
     call = replace(call, _notes=Notes())
-    outcome = _attempt(fn, call, middleware)
+    if _is_too_late(call):
+        return _out_of_time(call)
+    try:
+        value = Chain(tuple(middleware))(call, invoke)
+    except Exception as error:
+        outcome = _raised(error, call)
+    else:
+        outcome = _returned(value, call)
     for observer in call._notes.observers:
         observer(outcome)
     return outcome
 
 
-def _attempt(fn: Callable[[Call], Any], call: Call, middleware: Sequence[Middleware]) -> Outcome:
-    if call.attempt > 1 and call.retry.is_overdue(call.clock() - call.started_at):
+def needs_no_thread(fn: Callable[[Call], Any], middleware: Sequence[Middleware]) -> bool:
+    """Whether `arun_attempt` will do. Middleware that wraps an attempt blocks while it runs."""
+    passes_through = EnqueueMiddleware.__call__
+    return any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__))) and all(
+        type(layer).__call__ is passes_through for layer in flatten(middleware)
+    )
+
+
+async def arun_attempt(fn: Callable[[Call], Any], call: Call, canceller: Canceller) -> Outcome:
+    call = replace(call, _notes=Notes())
+    if _is_too_late(call):
         return _out_of_time(call)
     try:
-        value = Chain(tuple(middleware))(call, partial(_invoke, fn))
-    except CircuitOpen as circuit:
-        metrics.attempts(call.machine, call.name, "throttles")
-        uncertain = _is_uncertain(call._notes)
-        if call.retry.is_overdue(call.clock() - call.started_at + circuit.delay):
-            return _out_of_time(call, uncertain)
-        return Postponed(circuit.delay, uncertain)
+        with _noted(call._notes):
+            value = await _within_deadline(fn(call), call, canceller)
     except Exception as error:
-        outcome = _judge(error, call)
-        gave_up = outcome.gave_up if isinstance(outcome, Failed) else None
-        record_failure(gave_up, call.machine, call.name)
-        return outcome
+        return _raised(error, call)
+    return _returned(value, call)
+
+
+def _is_too_late(call: Call) -> bool:
+    return call.attempt > 1 and call.retry.is_overdue(call.clock() - call.started_at)
+
+
+def _returned(value: Any, call: Call) -> Outcome:
     record_success(call.retry, call.machine, call.name)
     return Succeeded(value)
+
+
+def _raised(error: Exception, call: Call) -> Outcome:
+    if isinstance(error, CircuitOpen):
+        metrics.attempts(call.machine, call.name, "throttles")
+        uncertain = _is_uncertain(call._notes)
+        if call.retry.is_overdue(call.clock() - call.started_at + error.delay):
+            return _out_of_time(call, uncertain)
+        return Postponed(error.delay, uncertain)
+    outcome = _judge(error, call)
+    gave_up = outcome.gave_up if isinstance(outcome, Failed) else None
+    record_failure(gave_up, call.machine, call.name)
+    return outcome
 
 
 def _out_of_time(call: Call, uncertain: bool = False) -> Failed:
@@ -87,12 +168,12 @@ def _is_uncertain(notes: Notes, final: Exception | None = None) -> bool:
     return not all(is_proof(error) or isinstance(error, CircuitOpen) for error in errors)
 
 
-def _invoke(fn: Callable[[Call], Any], call: Call) -> Any:
-    notes = call._notes
+@contextmanager
+def _noted(notes: Notes) -> Iterator[None]:
+    """Around each call of the function itself."""
     notes.calls += 1
     try:
-        value = fn(call)
-        return _finish(value, call) if inspect.isawaitable(value) else value
+        yield
     except Exception as error:
         notes.errors.append(error)
         notes.cut_off |= _timed_out(error)
@@ -110,34 +191,20 @@ def _timed_out(error: BaseException | None) -> bool:
     return False
 
 
-def _finish(awaitable: Awaitable[Any], call: Call) -> Any:
-    seconds = (call.deadline - call.clock()).total_seconds()
-
-    def run() -> Any:
-        # Wrapped on the thread that calls it: older asgiref binds to the loop that it is made in.
-        return async_to_sync(_within)(seconds, awaitable, call._notes)
-
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        # This thread's loop is blocked by our caller, and async_to_sync refuses to run beside it.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(contextvars.copy_context().run, run).result()
-    return run()
-
-
-async def _within(seconds: float, awaitable: Awaitable[Any], notes: Notes) -> Any:
-    timeout = asyncio.timeout(seconds)
+async def _within_deadline(awaitable: Awaitable[Any], call: Call, canceller: Canceller) -> Any:
+    timeout = asyncio.timeout((call.deadline - call.clock()).total_seconds())
+    canceller.task = asyncio.current_task()
     try:
         async with timeout:
             return await awaitable
     except asyncio.CancelledError as error:
         # Not an Exception, so it would take the worker's whole batch with it.
-        notes.cut_off = True
+        call._notes.cut_off = True
+        if canceller.is_cancelled:
+            raise StateLeft("The call was cancelled, since its state has been left.") from error
         raise RuntimeError(
             "The call was cancelled by something other than its deadline."
         ) from error
     finally:
-        notes.cut_off |= timeout.expired()
+        canceller.task = None
+        call._notes.cut_off |= timeout.expired()

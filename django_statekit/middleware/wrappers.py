@@ -11,7 +11,7 @@ from django_statekit.retry.errors import Errors, check_errors, matches
 
 from .call import Call, Proceed
 from .circuits import CircuitStore
-from .errors import CircuitOpen, Crashed, original
+from .errors import CircuitOpen, Crashed, StateLeft, original
 from .logs import logger
 
 
@@ -28,7 +28,7 @@ class _ErrorFilter:
 class Recover(_ErrorFilter):
     """Turn any error but those listed into `Crashed`, and log that it happened."""
 
-    _DELIBERATE = (Permanent, RetryAfter, CircuitOpen, Crashed, TimeoutError)
+    _DELIBERATE = (Permanent, RetryAfter, CircuitOpen, Crashed, StateLeft, TimeoutError)
 
     def __call__(self, call: Call, proceed: Proceed) -> Any:
         try:
@@ -124,7 +124,7 @@ class ThrottleErrors:
 
     def _counts(self, error: Exception, call: Call) -> bool:
         # A declined card says nothing about the health of the gateway.
-        if isinstance(error, Permanent | CircuitOpen) or error is call._notes.permanent:
+        if isinstance(error, Permanent | CircuitOpen | StateLeft) or error is call._notes.permanent:
             return False
         return matches(self._on, error)
 

@@ -4,6 +4,7 @@ from django.db import migrations, models
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 
+from django_statekit.columns import LiveIndex, UTCField
 from django_statekit.maintenance.history_names import note_rename
 from django_statekit.maintenance.state_rename import Rename
 from django_statekit.models import StateField
@@ -121,5 +122,74 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.AlterField(
+            model_name="job",
+            name="status",
+            field=models.CharField(
+                choices=[
+                    ("pending", "pending"),
+                    ("running", "running"),
+                    ("waiting", "waiting its turn"),
+                    ("limited", "waiting on a limit"),
+                    ("parked", "parked"),
+                    ("failed", "failed"),
+                    ("applied", "applied"),
+                    ("abandoned", "abandoned"),
+                ],
+                default="pending",
+                max_length=16,
+                verbose_name="status",
+            ),
+        ),
+        migrations.AddField(
+            model_name="job", name="ready_at", field=UTCField(blank=True, null=True)
+        ),
+        migrations.AddField(
+            model_name="job", name="strikes", field=models.IntegerField(blank=True, null=True)
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="limit_key",
+            field=models.CharField(blank=True, max_length=64, null=True),
+        ),
+        migrations.CreateModel(
+            name="LimitBucket",
+            fields=[
+                ("key_hash", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("name", models.CharField(max_length=100)),
+                ("concurrency", models.IntegerField(blank=True, null=True)),
+                ("rate", models.JSONField(blank=True, null=True)),
+                ("holders", models.JSONField(blank=True, default=dict)),
+                ("starts", models.JSONField(blank=True, default=list)),
+                ("release_at", UTCField(blank=True, db_index=True, null=True)),
+                ("checked_at", UTCField(db_index=True)),
+            ],
+            options={"default_permissions": ()},
+        ),
+        migrations.CreateModel(
+            name="PausedLimit",
+            fields=[
+                ("name_hash", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("name", models.CharField(max_length=100)),
+                ("since", UTCField()),
+            ],
+            options={"default_permissions": ()},
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=LiveIndex(
+                fields=["lane", "queue", "machine", "due_at", "created_at", "id"],
+                name="statekit_job_share",
+                where=models.Q(due_at__isnull=False, machine__gt=""),
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=LiveIndex(
+                fields=["limit_key", "id"],
+                name="statekit_job_limit",
+                where=models.Q(limit_key__isnull=False),
+            ),
         ),
     ]

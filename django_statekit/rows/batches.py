@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 from uuid import UUID
 
-from django.db import IntegrityError, connections
+from django.db import DatabaseError, OperationalError, connections
 from django.db.models import Model
 
 from django_statekit.charts.errors import EventRefused
@@ -22,6 +22,16 @@ from .locked_row import LastStepUndone, LockedRow, lock_rows, row_in_step
 from .pending_writes import PendingWrites
 
 LONGEST_HOLD = 0.8  # seconds of work, after which a chunk commits and lets go of its rows
+
+
+class Watcher:
+    """Is told when a chunk has its locks, and when it has let go of them."""
+
+    def locked(self, keys: Sequence[Any]) -> None:
+        pass
+
+    def unlocked(self) -> None:
+        pass
 
 
 @dataclass
@@ -46,7 +56,9 @@ class Batch:
     prepare: Callable[[list[Any]], list[Any]] = list
     job_ids: Callable[[Any], Sequence[UUID] | None] | None = None
     lock: select_sql.Lock = "wait"
+    watcher: Watcher = field(default_factory=Watcher)
     alone: bool = field(default=False, init=False)
+    refused_at_commit: set[Any] = field(default_factory=set, init=False)
 
     def run_in_chunks(self, keys: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         for chunk in chunks(keys):
@@ -65,19 +77,28 @@ class Batch:
         """One transaction. Returns the parts that are left to do."""
         connection, progress = connections[self.db], _Progress()
         self.alone = len(keys) == 1
+
+        def note_commit() -> None:
+            progress.stage = "committed"
+            self.watcher.unlocked()
+
         try:
             with Transaction(connection):
-                connection.on_commit(lambda: setattr(progress, "stage", "committed"))
+                connection.on_commit(note_commit)
                 found = self._run_locked(keys, progress)
                 progress.stage = "committing"
         except Exception as error:
-            is_deferred_check = progress.stage == "committing" and isinstance(error, IntegrityError)
+            self.watcher.unlocked()
+            is_answer = isinstance(error, DatabaseError) and not isinstance(error, OperationalError)
+            is_deferred_check = progress.stage == "committing" and is_answer
             if progress.stage != "working" and not is_deferred_check:
                 raise  # The chunk may be committed, so it must not be redone.
             if connection.needs_rollback:
                 raise  # The database has ended the caller's transaction, earlier chunks and all.
             if self.alone:
                 outcomes[keys[0]] = error
+                if is_deferred_check:
+                    self.refused_at_commit.add(keys[0])
                 return []
             return _parts(keys, progress.started, singly=isinstance(error, EventRefused))
         outcomes |= found
@@ -86,6 +107,7 @@ class Batch:
     def _run_locked(self, keys: Sequence[Any], progress: _Progress) -> dict[Any, object]:
         writes, queries = PendingWrites(self.db), 0
         found, locked_at = lock_rows(self.db, self.bound, self.model, keys, self.lock)
+        self.watcher.locked(keys)
         now = clock.running_from(locked_at)
         instances = dict(zip(map(self.bound.key_of, found), found, strict=True))
         del found  # Each row is let go after its turn, which spares the garbage collector.

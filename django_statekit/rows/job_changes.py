@@ -50,8 +50,10 @@ def park(writes: PendingWrites, job: Job, now: datetime, why: str) -> None:
     store(writes, job, move(job.state, "park", due_at=now + RECHECK, last_error=why))
 
 
-def step_raised(writes: PendingWrites, job: Job, now: datetime, error: Exception) -> None:
-    store(writes, job, state := rules.step_raised(job.state, now, error))
+def step_raised(
+    writes: PendingWrites, job: Job, now: datetime, error: Exception, *, at_commit: bool = False
+) -> None:
+    store(writes, job, state := rules.step_raised(job.state, now, error, at_commit=at_commit))
     hooks.step_raised(f"the step of the {job}", error)
     if state.phase in FAILED:
         log_error(f"The step of the {job} raised, and has failed", error)

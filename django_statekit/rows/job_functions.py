@@ -6,11 +6,12 @@ from functools import partial
 from django.db.models import Model
 
 from django_statekit.charts.values import conceal, decode
+from django_statekit.columns import digest
 from django_statekit.conf import options
 from django_statekit.db import clock
 from django_statekit.db.querysets import all_rows
 from django_statekit.lifecycle.functions import JobFunction, find_function
-from django_statekit.middleware import Call
+from django_statekit.middleware import Call, Placement
 from django_statekit.tables import Entry, Job
 
 from .bound_machine import BoundMachine
@@ -19,6 +20,11 @@ from .circuits import TableCircuitStore
 
 def function_of(bound: BoundMachine, job: Job) -> JobFunction:
     return find_function(bound.machine, job.name, job.state, options().middleware)
+
+
+def limit_keys(placed: Placement) -> dict[str, str]:
+    """The key of the job's bucket under each limit."""
+    return {name: digest(name, key) for name, key in placed.limits.items()}
 
 
 def next_call(

@@ -46,8 +46,8 @@ def wake_joins(row: LockedRow, bound: BoundMachine) -> None:
     if latest is None:
         return
     for job in join_jobs(row, bound):
-        if job.due_at and not job.step_failures:
-            due = latest if job.status == Job.Status.WAITING else max(latest, job.due_at)
+        if job.due_since and not job.step_failures:
+            due = latest if job.status == Job.Status.WAITING else max(latest, job.due_since)
             job_changes.store(row.writes, job, move(job.state, "put off", due_at=due))
 
 

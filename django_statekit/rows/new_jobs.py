@@ -22,7 +22,7 @@ from django_statekit.tables import Entry, Job
 
 from . import job_changes
 from .bound_machine import BoundMachine, machine_of
-from .job_functions import function_of, next_call
+from .job_functions import function_of, limit_keys, next_call
 from .locked_row import LockedRow, require_saved
 from .relations import relation_of
 from .state_data import StateData, own_data
@@ -164,12 +164,14 @@ def _start(
 
 
 def _place(row: LockedRow, bound: BoundMachine, job: Job, entry: Entry | None = None) -> Placement:
-    """Let the job's middleware choose its queue and delay it."""
+    """Let the job's middleware choose its queue and its limits, and delay it."""
     function = function_of(bound, job)
     placed = placement(
         function.middleware, next_call(row.db, bound, job, function, row.instance, row.now, entry)
     )
     job.queue, job.due_at = placed.queue or job.queue, row.now + as_timedelta(placed.delay)
+    if placed.limits:
+        job.data["limits"] = limit_keys(placed)
     return placed
 
 

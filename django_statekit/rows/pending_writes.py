@@ -85,7 +85,10 @@ class PendingWrites:
     def wake_for(self, job: Job) -> None:
         if job.due_at:
             queue = job.queue if job.lane == Job.Lane.CALLS else ""
-            self._wakes.add(Wake(job.lane, queue, job.due_at))
+            self.wake(Wake(job.lane, queue, job.due_at))
+
+    def wake(self, wake: Wake) -> None:
+        self._wakes.add(wake)
 
     def after_commit(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)

@@ -22,16 +22,21 @@ from .write_step import Cause, fit_to_chart, release_deferred, store_deferred, w
 CATCH_UP_LIMIT = 100
 
 
-def catch_up(row: LockedRow, bound: BoundMachine, *, contain: bool = True) -> bool:
+def catch_up(
+    row: LockedRow, bound: BoundMachine, *, contain: bool = True, suspect: UUID | None = None
+) -> bool:
     """Fit the row to its chart, fire its due timers in order, and say whether it took a step.
 
-    With `contain`, a step that raises is undone and noted on its job, and the rest go on.
+    With `contain`, a step that raises is undone and noted on its job, and the rest go on. `suspect`
+    is a job that may have killed a worker. Nothing is fired after it, or it could take the blame.
     """
     tried = fit_to_chart(row, bound)
     if row.record(bound).snapshot.deferred:
         tried |= _release_stuck(row, bound)
     for _ in range(CATCH_UP_LIMIT):
-        if not (found := _next_overdue(row, bound)):
+        if not (found := _next_overdue(row, bound, suspect)):
+            break
+        if suspect and suspect.hex not in row.record(bound).jobs.values():
             break
         tried = True
         due, job = found
@@ -58,12 +63,14 @@ def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> J
     for name in sorted(record.jobs.keys() & {*chart.invocations, *chart.joins}):
         job = row.job(UUID(record.jobs[name]))
         is_ready = job and job.lane == Job.Lane.STEPS and not job.step_failures
-        if job and is_ready and job.due_at and job.due_at < deadline:
+        if job and is_ready and not job.is_dangerous and (job.due_since or deadline) < deadline:
             return job
     return None
 
 
-def _next_overdue(row: LockedRow, bound: BoundMachine) -> tuple[datetime, Job] | None:
+def _next_overdue(
+    row: LockedRow, bound: BoundMachine, suspect: UUID | None
+) -> tuple[datetime, Job] | None:
     record = row.record(bound)
     for due, name in record.snapshot.pending_timers():
         if due > row.now:
@@ -71,8 +78,7 @@ def _next_overdue(row: LockedRow, bound: BoundMachine) -> tuple[datetime, Job] |
         if name not in bound.machine.chart.timers:
             continue
         job = timer_job(row, bound, name, due)
-        backing_off = job.step_failures and (job.due_at is None or job.due_at > row.now)
-        if not backing_off:
+        if job.id == suspect or not job.is_set_aside(row.now):
             return due, job
     return None
 

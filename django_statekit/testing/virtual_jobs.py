@@ -19,7 +19,6 @@ from django_statekit.lifecycle.functions import JobFunction
 from django_statekit.middleware import Call, Failed, Outcome, Proceed, Retrying
 from django_statekit.middleware.errors import original
 from django_statekit.retry import GaveUp, Permanent, RetryAfter
-from django_statekit.tables import Job
 
 from .fakes import Calls, check_calls, replaced
 
@@ -38,7 +37,7 @@ class DueJobs:
                     self.databases.append(db)
 
     def next_due(self) -> datetime | None:
-        times = (worker.next_due(db, lane) for db in self.databases for lane in Job.Lane.values)
+        times = map(worker.next_due, self.databases)
         return min(filter(None, times), default=None)
 
     def run_due(self) -> None:

@@ -7,7 +7,6 @@ import pytest
 from pydantic import SecretStr
 
 from django_statekit import Event, EventRefused, Invoke, Machine, State, To
-from django_statekit.db import clock as db_clock
 from django_statekit.jobs import worker
 from django_statekit.middleware import Route, ThrottleErrors, Unique
 from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_job
@@ -109,7 +108,7 @@ def test_an_overdue_deadline_is_applied_before_a_call_starts(charging, lag):
     calls = []
     row = charging(calls.append, after={5: "cancelled"})
     lag(DAY)
-    worker.DueJobScan("default", "calls").run(db_clock.virtual())
+    worker.run_due_calls("default")
     assert (state(row), calls) == ("cancelled", [])
 
 

@@ -81,24 +81,26 @@ def test_a_success_is_stored_before_the_next_call_starts(charging, clock, calls)
 def test_a_job_that_cannot_be_claimed_does_not_cost_the_success_before_it(
     charging, calls, monkeypatch
 ):
-    broken, read_row = charging()[1], claims._read_row
+    broken, read_row = charging()[1], claims.read_rows
 
-    def read_unless_broken(db, bound, job):
-        return 1 / 0 if job.object_id == str(broken.pk) else read_row(db, bound, job)
+    def read_unless_broken(db, bound, model, jobs):
+        is_broken = any(job.object_id == str(broken.pk) for job in jobs)
+        return 1 / 0 if is_broken else read_row(db, bound, model, jobs)
 
-    monkeypatch.setattr(claims, "_read_row", read_unless_broken)
+    monkeypatch.setattr(claims, "read_rows", read_unless_broken)
     worker.run_due("default")
     assert (states(), calls) == (["paid", "charging", "paid"], [0, 2])
     assert (job_of(1).attempts, job_of(1).step_failures) == (0, 1)
 
 
 def test_a_shutdown_during_the_next_claim_keeps_the_success_before_it(charging, monkeypatch):
-    next_row, read_row = charging()[1], claims._read_row
+    next_row, read_row = charging()[1], claims.read_rows
 
-    def read_or_exit(db, bound, job):
-        return sys.exit() if job.object_id == str(next_row.pk) else read_row(db, bound, job)
+    def read_or_exit(db, bound, model, jobs):
+        is_next = jobs[0].object_id == str(next_row.pk)
+        return sys.exit() if is_next else read_row(db, bound, model, jobs)
 
-    monkeypatch.setattr(claims, "_read_row", read_or_exit)
+    monkeypatch.setattr(claims, "read_rows", read_or_exit)
     with pytest.raises(SystemExit):
         worker.run_due("default")
     assert (job_of(0).effect, job_of(1).attempts) == ("done", 0)
@@ -126,5 +128,5 @@ def test_a_success_that_has_lost_its_lease_is_not_applied(charging):
 
 def test_the_next_rows_deadline_holds(charging, lag, calls):
     charging({0: lambda call: lag(timedelta(seconds=20))}, after={10: "cancelled"})
-    worker.DueJobScan("default", "calls").run(job_of(0).due_at)
+    worker.run_due_calls("default")
     assert (states(), calls) == (["cancelled"] * 3, [0])

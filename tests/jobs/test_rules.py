@@ -57,9 +57,16 @@ def possible(job, claims, luck):
     if phase in CALLABLE:
         found += [begin] * 6
     if phase in CALLABLE and job.kind == Kind.OUTPUT:
-        found.append(partial(move, job, "release" if phase is Phase.WAITING else "wait"))
+        found.append(
+            partial(move, job, "release" if phase is Phase.WAITING else "wait", due_at=NOW)
+        )
+    if phase in CALLABLE:
+        name, due = ("release", NOW) if phase is Phase.LIMITED else ("limit", None)
+        found.append(partial(move, job, name, due_at=due))
+    if phase in STEPPABLE:
+        found += [partial(rules.take_step, job, NOW), partial(rules.hand_back_step, job, NOW)]
     if phase in CALLABLE | STEPPABLE:
-        found.append(partial(move, job, "park"))
+        found.append(partial(move, job, "park", due_at=NOW))
         found.append(partial(rules.step_raised, job, NOW, luck.choice([OSError(), Permanent()])))
     if phase in STEPPABLE and job.kind == Kind.INVOCATION:
         taken = luck.random() < 0.7
@@ -89,7 +96,7 @@ def steps():
 def test_the_columns_of_a_job_always_agree(steps):
     for _, job in steps:
         assert bool(job.token) == (job.phase is Phase.RUNNING)
-        assert (job.due_at is None) == (job.phase in FAILED | FINISHED)
+        assert (job.due_at is None) == (job.phase in FAILED | FINISHED | {Phase.LIMITED})
         assert job.abandoned or job.kind != Kind.COMPENSATION
         if job.kind == Kind.INVOCATION and job.abandoned:
             assert job.phase in (Phase.RUNNING, Phase.ABANDONED)

@@ -145,11 +145,11 @@ def test_prune_removes_only_finished_jobs(statekit, mount):
     for status in Job.Status.values:
         calling(mount).objects.create().state_machine.jobs().update(status=status)
     statekit("prune", "--older-than", 1)
-    assert Job.objects.count() == 7
+    assert Job.objects.count() == 8
     Job.objects.update(created_at=timezone.now() - 2 * DAY)
     statekit("prune", "--older-than", 1)
     left = set(Job.objects.values_list("status", flat=True))
-    assert left == {"pending", "running", "waiting", "parked", "failed"}
+    assert left == {"pending", "running", "waiting", "limited", "parked", "failed"}
 
 
 def test_erasing_a_row_touches_nothing_else():

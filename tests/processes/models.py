@@ -1,18 +1,20 @@
+import asyncio
 import os
 import signal
 import time
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from pathlib import Path
 from uuid import UUID
 
-from celery import current_task
 from django.db import connection, models
 
 from django_statekit import Event, Final, Invoke, Machine, State, To
-from django_statekit.middleware import Route
+from django_statekit.middleware import Limit, Route, ThrottleErrors
 from django_statekit.models import StateField, StateMachineMixin
 from django_statekit.retry import Constant, Retry
+from faults import ledger
 
 # Unique to a test run and shared with its workers, so that runs can share a broker.
 QUEUE = os.environ.get("STATEKIT_TEST_QUEUE", f"statekit-test-{os.getpid()}")
@@ -85,7 +87,7 @@ def describe(value):
 
 
 def note(call, what="call", detail=""):
-    worker = (current_task and current_task.request.hostname) or ""
+    worker = os.environ.get("WORKER_NAME", "")
     Sighting.objects.create(
         errand=call.instance.pk, what=what, key=call.key, worker=worker, detail=describe(detail)
     )
@@ -184,3 +186,105 @@ class Errand(StateMachineMixin, models.Model):
 
     def release(self):
         Errand.objects.filter(pk=self.pk).update(held=False)
+
+
+def is_held(name):
+    return Path(os.environ["FAULTS_LEDGER"]).with_name(f"hold-{name}").exists()
+
+
+def log(kind, call):
+    ledger.write(kind, row=call.instance.pk, attempt=call.attempt, at=time.time(), pid=os.getpid())
+
+
+def wait(call):
+    """Without the database, apart from what the library does for `cancelled()`."""
+    log("start", call)
+    call.cancelled()
+    while is_held("calls"):
+        time.sleep(0.05)
+    log("end", call)
+    return call.instance.pk
+
+
+async def wait_async(call):
+    await Chore.objects.acount()
+    log("start", call)
+    try:
+        while is_held("calls"):
+            await asyncio.sleep(0.05)
+    except asyncio.CancelledError:
+        log("cancelled", call)
+        raise
+    log("end", call)
+    return call.instance.pk
+
+
+def hang_once(call):
+    log("start", call)
+    if call.attempt == 1:
+        time.sleep(3600)
+
+
+async def block_once(call):
+    hang_once(call)
+
+
+def nap(call):
+    log("start", call)
+    time.sleep(0.05)
+    log("end", call)
+
+
+def crash(call):
+    time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def misbehave(step):
+    if step.instance.vice == "kill":
+        ledger.write("death")
+        os.kill(os.getpid(), signal.SIGKILL)
+    while step.instance.vice == "hang" and is_held("steps"):
+        time.sleep(0.05)
+
+
+def doing(fn, **options):
+    invoke = Invoke(fn, **{"timeout": 600} | options, on_done="done", on_error="failed")
+    return State(invoke=invoke, on={"cancel": "cancelled"})
+
+
+def undo(call):
+    log("undo", call)
+
+
+PAIR = Limit("pair", concurrency=2, key=lambda call: call.instance.vice)
+CHORES = {
+    "sync": doing(wait, middleware=[ThrottleErrors()]),
+    "async": doing(wait_async, compensate=undo),
+    "wrapped": doing(wait_async, middleware=[ThrottleErrors()]),
+    "hang": doing(hang_once, timeout=0.5),
+    "block": doing(block_once, timeout=0.5),
+    "limited": doing(nap, middleware=[PAIR]),
+    "limited_wait": doing(wait, middleware=[PAIR]),
+    "crash": doing(crash),
+    "elsewhere": doing(nap, queue=OTHER_QUEUE),
+    "timer": State(after={delay: To("done", do=misbehave)}, on={"cancel": "cancelled"}),
+}
+chore_machine = Machine(
+    "chore",
+    initial="idle",
+    states={
+        "idle": State(on={name: name for name in CHORES}),
+        **CHORES,
+        "done": Final(),
+        "failed": Final(),
+        "cancelled": Final(),
+    },
+)
+
+
+class Chore(StateMachineMixin, models.Model):
+    """Its calls write to a file, and wait for as long as another file exists."""
+
+    state = StateField(chore_machine)
+    vice = models.CharField(max_length=10, blank=True)

@@ -63,14 +63,14 @@ def test_a_bulk_send(rows):
 def test_timers_that_are_due_together(rows, lag):
     create(rows)
     lag(DAY)
-    assert count_queries(worker.run_due, "default") == expected(7, 9, 11)
+    assert count_queries(worker.run_due, "default") == expected(13, 15, 18)
     assert Thing.objects.filter(state="b").count() == rows
 
 
 def test_the_sweep(rows):
     create(rows)
     worker.sweep("default")
-    assert count_queries(worker.sweep, "default") == 5
+    assert count_queries(worker.sweep, "default") == 6
 
 
 def test_adopting_rows():

@@ -3,10 +3,18 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
-from ..subcommands import Console, diagram, doctor, prune, run, send
+from ..subcommands import Console, diagram, doctor, pause, prune, resume, run, send
 from ..subcommands.arguments import require_text
 
-SUBCOMMANDS = {"run": run, "doctor": doctor, "prune": prune, "send": send, "diagram": diagram}
+SUBCOMMANDS = {
+    "run": run,
+    "pause": pause,
+    "resume": resume,
+    "doctor": doctor,
+    "prune": prune,
+    "send": send,
+    "diagram": diagram,
+}
 
 
 class Command(BaseCommand):

@@ -11,6 +11,7 @@ from django_statekit.conf import options as settings
 from django_statekit.maintenance.doctor import (
     RowScan,
     job_problems,
+    limit_notes,
     schedule_problems,
     sweep_problems,
 )
@@ -57,6 +58,8 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
         report(db, sweep_problems(db, grace))
         # Before the fix, which may bring back timers that are long overdue.
         report(db, job_problems(db, grace))
+        for note in limit_notes(db):
+            console.say(f"{db}: {note}")
         if options["jobs_only"]:
             return
         report(db, stranded_jobs(db))

@@ -2,6 +2,7 @@ import pytest
 from celery.signals import before_task_publish
 
 from django_statekit import metrics
+from django_statekit.jobs import celery_worker
 from tests.processes.cluster import celery_app, take_messages
 
 
@@ -9,6 +10,7 @@ from tests.processes.cluster import celery_app, take_messages
 def app():
     with celery_app(broker_url="memory://") as app:
         yield app
+        celery_worker.on_process_exit()
         for queue in list(app.amqp.queues):
             take_messages(app, queue)
 

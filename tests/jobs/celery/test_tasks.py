@@ -5,9 +5,11 @@ from django.db import Error, OperationalError, connection, transaction
 
 from django_statekit import tasks
 from django_statekit.db import clock
-from django_statekit.jobs import claims, run_calls, wakeups, worker
+from django_statekit.jobs import celery_worker, claims, run_steps, wakeups
+from django_statekit.jobs.due import DueJobs
 from django_statekit.models import Job
-from tests.processes.cluster import committed, losing_messages
+from faults.processes import free_port, wait_until
+from tests.processes.cluster import celery_app, committed, losing_messages
 from tests.processes.rows import arm, start, state_of
 
 pytestmark = committed
@@ -89,36 +91,37 @@ def test_a_backlog_of_calls_is_offered_to_another_worker(published):
 def test_a_result_whose_row_is_busy_gets_a_wake_up(published, monkeypatch):
     with losing_messages():
         errand = start("succeed")
-    monkeypatch.setattr(run_calls, "run_steps", lambda db, candidates: 0)
-
-    tasks.run("default", "calls")
+    with monkeypatch.context() as patch:
+        patch.setattr(run_steps.Batch, "run", lambda batch, keys: {})
+        tasks.run("default", "calls")
 
     assert [message["lane"] for message in published] == ["steps"]
-    tasks.run("default", "steps")
+    wait_until(lambda: tasks.run("default", "steps") or state_of(errand) == "done", "the result")
     assert state_of(errand) == "done"
 
 
-def test_a_task_that_is_out_of_time_hands_on_the_rest(published, monkeypatch):
-    monkeypatch.setattr(worker, "_TASK_SECONDS", -1)
+def test_a_worker_that_is_stopping_starts_nothing_and_wakes_another(published, monkeypatch):
+    monkeypatch.setattr(celery_worker, "_host", celery_worker._Host())
+    celery_worker.on_worker_shutting_down()
     with losing_messages():
-        ticket = arm(0)
+        errand = start("succeed")
 
-    tasks.run("default", "steps")
+    tasks.run("default", "calls")
 
-    assert state_of(ticket) == "waiting"
-    assert [(message["lane"], message["eta"]) for message in published] == [("steps", None)]
+    assert state_of(errand) == "succeed"
+    assert {(message["lane"], message["eta"]) for message in published} == {("calls", None)}
 
 
 def test_a_call_that_cannot_be_claimed_backs_off_and_holds_up_no_other(app, monkeypatch):
     broken, sound = start("succeed"), start("succeed")
-    read_row = claims._read_row
+    read_row = claims.read_rows
 
-    def read_unless_broken(db, bound, job):
-        if job.object_id == str(broken.pk):
+    def read_unless_broken(db, bound, model, jobs):
+        if any(job.object_id == str(broken.pk) for job in jobs):
             raise OperationalError("no such column")
-        return read_row(db, bound, job)
+        return read_row(db, bound, model, jobs)
 
-    monkeypatch.setattr(claims, "_read_row", read_unless_broken)
+    monkeypatch.setattr(claims, "read_rows", read_unless_broken)
     before = clock.read("default")
     tasks.run("default", "calls")
 
@@ -129,20 +132,43 @@ def test_a_call_that_cannot_be_claimed_backs_off_and_holds_up_no_other(app, monk
     assert "no such column" in job.last_error
 
 
-@pytest.mark.parametrize("task", ["run", "sweep"])
-def test_a_worker_recovers_from_a_connection_lost_as_a_transaction_ended(published, settings, task):
-    ticket = arm(0)
+def lose_connection_as_a_transaction_ends():
     connection.set_autocommit(False)  # as atomic() leaves it, if it is cut off after its COMMIT
     connection.connection.close()
     with pytest.raises(Error), transaction.atomic():
         pass
 
-    if task == "sweep":
+
+def test_a_sweep_recovers_from_a_lost_connection(published, settings):
+    arm(0)
+    lose_connection_as_a_transaction_ends()
+
+    sweep(settings)
+
+    assert len(published) == 2
+
+
+def test_a_worker_recovers_from_a_lost_connection(app, monkeypatch):
+    ticket, look = arm(0), DueJobs.look
+
+    def look_on_a_lost_connection(*args):
+        monkeypatch.setattr(DueJobs, "look", look)
+        lose_connection_as_a_transaction_ends()
+        look(*args)
+
+    monkeypatch.setattr(DueJobs, "look", look_on_a_lost_connection)
+    tasks.run("default", "steps")
+
+    assert state_of(ticket) == "expired"
+
+
+def test_a_sweep_that_cannot_publish_runs_what_is_due(settings):
+    with celery_app(broker_url=f"redis://127.0.0.1:{free_port()}"):
+        rows = [arm(0), start("succeed"), start("routed", "payments")]
         sweep(settings)
-        assert len(published) == 2
-    else:
-        tasks.run("default", "steps")
-        assert state_of(ticket) == "expired"
+        celery_worker.on_process_exit()
+
+    assert [state_of(row) for row in rows] == ["expired", "done", "routed"]
 
 
 def test_the_runtime_reports_steps_attempts_and_lateness(app, collector):
