@@ -85,7 +85,7 @@ class Run(JobClock):
             _require_stored(instance)
             self.watched.add_own(instance)
             values = ", ".join(f'"{row.value}"' for row in self.watched.own)
-            self.story.append(f"{type(instance).__name__} starts in {values}")
+            self._tell(f"{type(instance).__name__} starts in {values}")
             self._look_and_check()
             try:
                 self._take_moves()
@@ -176,16 +176,16 @@ class Run(JobClock):
             with self.jobs.as_if_committed():
                 entry = Handle(row.bound, instance).send(move.name, payload, actor=actor)
         except EventRefused as refusal:
-            self.story.append(f"{line}, and refused ({refusal.code})")
+            self._tell(f"{line}, and refused ({refusal.code})", row)
             self._refused.add(move)
             self._steps_left += 1
         except Exception as error:
-            self.story.append(line)
+            self._tell(line, row)
             return self._fail("A step raised", error)
         else:
-            self.story.append(f"{line}, and deferred" if entry.deferred else line)
+            self._tell(f"{line}, and deferred" if entry.deferred else line, row)
             self._refused.clear()
-        self._look_and_check(row)
+        self._look_and_check()
         return None
 
     def _work(self) -> None:
@@ -208,7 +208,7 @@ class Run(JobClock):
     def _round(self, at: datetime) -> None:
         if at > self._now:
             passed = timedelta(seconds=max(round((at - self._now).total_seconds()), 1))
-            self.story.append(f"Time passes ({passed})")
+            self._tell(f"Time passes ({passed})")
             self._now = at
         self._refused.clear()
         self.jobs.run_due()
@@ -228,19 +228,19 @@ class Run(JobClock):
         fate = self._choose(fates, fates[0]) or fates[0]
         name += f" (attempt {call.attempt})" if call.attempt > 1 else ""
         if fate.kind == SLOW_REQUEST:
-            self.story.append(f"{name} starts, and is held up on its way")
+            self._tell(f"{name} starts, and is held up on its way")
             self._meanwhile(fate)
         if self.failure:
             return Postponed(timedelta(0))
         outcome = super().run(_with_fate(function, fate.kind), call)
-        self.story.append(f"{name} {_ending(fate.kind, outcome)}")
+        self._tell(f"{name} {_ending(fate.kind, outcome)}")
         error = getattr(outcome, "error", None)
         if function.kind == Job.Kind.MESSAGE and error and not isinstance(error, Permanent):
             self._fail("A job raised", error)
         if fate.kind == SLOW_ANSWER:
             self.story[-1] += ", but its answer is slow"
             self._meanwhile(fate)
-            self.story.append(f"The answer of {name} arrives")
+            self._tell(f"The answer of {name} arrives")
         return outcome
 
     def _fates(self, function: JobFunction, call: Call) -> list[str]:
@@ -275,15 +275,20 @@ class Run(JobClock):
     def _fail(self, what: str, error: BaseException) -> None:
         self.failure = self.failure or Failure(what, error)
 
-    def _look(self, subject: WatchedRow | None = None) -> None:
+    def _tell(self, line: str, subject: WatchedRow | None = None) -> None:
+        self.story.append(line)
+        self._subject = subject or self.watched.own[0]
+
+    def _look(self) -> None:
+        """Add the steps that have been taken to the story's last line."""
         for row, value in self.watched.look(self._now):
-            is_plain = row is (subject or self.watched.own[0])
+            is_plain = row is self._subject
             self.story[-1] += f' -> "{value}"' if is_plain else f' -> {row.name} "{value}"'
 
-    def _look_and_check(self, subject: WatchedRow | None = None) -> None:
+    def _look_and_check(self) -> None:
         if self.failure:
             return
-        self._look(subject)
+        self._look()
         check, jobs = self.setup.check, self.watched.jobs
         if not check or self._slow or any(job.is_in_hand(self._now) for job in jobs):
             return

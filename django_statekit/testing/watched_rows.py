@@ -48,9 +48,11 @@ class WatchedJob(NamedTuple):
     due_at: datetime | None
 
     def has_work(self, now: datetime) -> bool:
-        if self.due_at is None or self.status == Job.Status.PARKED:
+        if self.status in (Job.Status.FAILED, Job.Status.PARKED):
             return False
-        return self.kind in _CALLS or (self.due_at <= now and self.status != Job.Status.WAITING)
+        if self.kind in _CALLS:
+            return True  # One that waits for a limit has no due time.
+        return self.status != Job.Status.WAITING and self.due_at is not None and self.due_at <= now
 
     def is_in_hand(self, now: datetime) -> bool:
         """A failed call that may have taken effect is in an operator's hands."""

@@ -12,6 +12,8 @@ from django_statekit.recipes import saga
 from django_statekit.signals import post_transition
 from django_statekit.testing import explore, virtual_time
 from tests.app.models import Thing
+from tests.children.models import Parcel as Child
+from tests.children.models import Truck
 
 charged, refunded = set(), set()
 
@@ -332,3 +334,16 @@ def test_a_deferred_event_is_sent_early_and_its_error_is_reported(run, story):
         "charge succeeds",
     ]
     assert run(confirmed_later(id), runs=10) == ([], [])
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_children_get_events_too_and_end_their_parents_wait(db, count):
+    def load():
+        truck = Truck.objects.create()
+        Child.objects.bulk_create(Child(truck=truck) for _ in range(count))
+        return truck
+
+    with pytest.raises(AssertionError, match='"done"\n') as caught:
+        explore(load, lambda truck: truck.counts is None or "cancelled" in truck.counts)
+    assert not re.search(r'Parcel.*(?<!Truck) "done"', str(caught.value))
+    assert str(caught.value).count("is sent to Parcel.state") == count
