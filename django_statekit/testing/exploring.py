@@ -58,16 +58,22 @@ def explore(
         first = play(Script(()))
         machines = [row.bound for row in first.watched.own]
         setup.payloads.check(machines)
-        run = first
+        run, has_checked = first, first.has_checked
         for _ in range(runs):
             if run.failure:
                 break
             search.start_run()
             run = play(search)
+            has_checked |= run.has_checked
         if run.failure:
             has_leak = not first.failure and play(Script(())).failure
             shortest = None if has_leak else _shortest(run, play)
             raise _report(shortest or run, is_repeatable=bool(shortest))
+    if check and not has_checked:
+        raise AssertionError(
+            "explore() never ran the check, since a call was in hand at every moment of every "
+            "run. Explore a chart that comes to rest, or assert in a fake that calls= names."
+        )
     return coverage.unreached(machines, setup.payloads.is_lacking)
 
 

@@ -74,6 +74,7 @@ class Run(JobClock):
         self.moves: list[Move] = []
         self.story: list[str] = []
         self.failure: Failure | None = None
+        self.has_checked = False
         self._slow: list[Move] = []
         self._refused: set[Move] = set()  # since anything last happened
         self._steps_left = setup.steps
@@ -294,6 +295,7 @@ class Run(JobClock):
             return
         if (instance := self.watched.own[0].load()) is None:
             return
+        self.has_checked = True
         try:
             verdict = check(instance)
             if verdict is not None and not verdict:

@@ -7,6 +7,7 @@ import pytest
 from django.db import connection
 
 from django_statekit import Event, Every, Final, Invoke, Machine, Parallel, Refuse, State, To
+from django_statekit.middleware import Limit
 from django_statekit.models import Entry, Job
 from django_statekit.recipes import saga
 from django_statekit.signals import post_transition
@@ -347,3 +348,26 @@ def test_children_get_events_too_and_end_their_parents_wait(db, count):
         explore(load, lambda truck: truck.counts is None or "cancelled" in truck.counts)
     assert not re.search(r'Parcel.*(?<!Truck) "done"', str(caught.value))
     assert str(caught.value).count("is sent to Parcel.state") == count
+
+
+@pytest.mark.parametrize("limit", [{"concurrency": 1}, {"rate": (1, 60)}])
+def test_calls_that_wait_for_a_limit_are_in_hand_and_get_their_turn(run, limit):
+    shared, finished = [Limit("gateway", **limit)], []
+
+    def region(name):
+        invoke = Invoke(charge, name=name, on_done="done", on_error="done", middleware=shared)
+        return State(initial="busy", states={"busy": State(invoke=invoke), "done": Final()})
+
+    machine = flat(
+        both=Parallel(states={"x": region("x"), "y": region("y")}, on_done="end"), end=Final()
+    )
+    assert run(machine, lambda row: finished.append(row.state), runs=12) == ([], [])
+    assert finished == ["end"] * len(finished)
+    assert len(finished) >= 12
+
+
+def test_a_check_that_never_ran_is_no_pass(run):
+    again = To("polling", reenter=True)
+    machine = flat(polling=State(invoke=Invoke(id, on_done=again, on_error=again)))
+    with pytest.raises(AssertionError, match="never ran the check"):
+        run(machine, lambda row: False, runs=1)
