@@ -33,6 +33,8 @@ BENCHMARKS = {
     "state-at-mariadb": ("waiting.state_at", "mariadb"),
     "state-at-sqlite": ("waiting.state_at", "sqlite"),
     "scale": ("scale.growth", "postgresql"),
+    "migrate": ("migrating.edits", "postgresql"),
+    "migrate-million": ("migrating.edits_to_a_million", "postgresql"),
     "features": ("features.everything", "postgresql"),
     "memory": None,
 }

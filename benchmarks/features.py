@@ -11,8 +11,8 @@ from django.db.models import QuerySet
 from django.test import Client
 
 from django_statekit import Machine
-from django_statekit.maintenance.renaming import MachineRenamer
-from django_statekit.maintenance.state_rename import Rename
+from django_statekit.changes.states import MoveState
+from django_statekit.maintenance.rewriting import StoredMachine
 
 from .app.models import Order
 from .harness import analyze, empty_tables, require, scaled, timed
@@ -71,13 +71,13 @@ def tables():
         QuerySet(Order).update(state_data=None)
         return timed(command, "doctor", "--fix")
 
-    rename = MachineRenamer("default", Order._meta.get_field("state")).rename_state
+    rename = StoredMachine("default", Order._meta.get_field("state")).apply
     ways = {
         "bulk_create": lambda n: timed(Order.objects.bulk_create, [Order() for _ in range(n)]),
         "admin overview": lambda n: timed(overview),
         "statekit doctor": lambda n: timed(command, "doctor"),
         "statekit doctor --fix": lambda n: forget(),
-        "RenameState": lambda n: timed(rename, Rename("a", "b")),
+        "RenameState": lambda n: timed(rename, MoveState("a", "b")),
         "statekit prune": lambda n: timed(command, "prune", "--older-than", "0"),
     }
     sizes, found = (scaled(10_000), scaled(100_000)), {}

@@ -1,7 +1,7 @@
 from importlib.util import find_spec
 
 from django.apps import AppConfig, apps
-from django.db.models.signals import post_migrate
+from django.db.models.signals import post_migrate, pre_migrate
 from django.utils.module_loading import import_string
 from django.utils.translation import gettext_lazy as _
 
@@ -15,7 +15,11 @@ class StatekitConfig(AppConfig):
         from .checks import register_checks
         from .conf import options
         from .jobs.wakeups import wake
+        from .jobs.worker import sweeping
+        from .maintenance.fitting import fit_moved_rows
         from .maintenance.secrets import remove_secrets_after_migrate
+        from .migrating.autodetector import patch_autodetector
+        from .migrating.receivers import after_migrate, before_migrate
         from .models.children import link_children
         from .models.managers import add_state_methods
         from .rows.bound_machine import machines_of
@@ -23,6 +27,10 @@ class StatekitConfig(AppConfig):
 
         register_checks()
         jobs_scheduled.connect(wake)
+        sweeping.connect(fit_moved_rows)
+        patch_autodetector()
+        pre_migrate.connect(before_migrate, sender=self)
+        post_migrate.connect(after_migrate, sender=self)
         post_migrate.connect(remove_secrets_after_migrate, sender=self)
         for model in filter(machines_of, apps.get_models()):
             add_state_methods(model)  # again, for managers that were added to a finished class

@@ -273,6 +273,25 @@ class Circuit(models.Model):
         return self.key_hash
 
 
+class FittedChart(models.Model):
+    """The chart that `migrate` last fitted one machine's rows to."""
+
+    machine = models.CharField(max_length=255, primary_key=True)
+    details = models.JSONField(default=dict)  # its states and timers, with their durations
+    listeners = models.JSONField(default=list)
+    retired = models.JSONField(default=list)  # the names of the timers that it has lost
+    # For a while, the sweep looks for rows that old code has moved into these states.
+    watched = models.JSONField(default=list)
+    watch_from = UTCField(null=True, blank=True)
+    watch_until = UTCField(null=True, blank=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.machine
+
+
 class Heartbeat(models.Model):
     """One row: when this database's jobs were last looked through."""
 

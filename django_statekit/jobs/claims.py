@@ -27,6 +27,7 @@ from django_statekit.middleware import Call, Limit, placement
 from django_statekit.rows import job_changes, state_data
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
+from django_statekit.rows.job_conversion import prepare_call, require_same_name
 from django_statekit.rows.job_functions import function_of, limit_keys, next_call
 from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.rows.timers_and_results import catch_up
@@ -211,6 +212,7 @@ class _ClaimBatch:
                 job_changes.store(self.writes, job, move(job.state, "wait", due_at=self.now + wait))
                 continue
             with self._parked_if_missing(job):
+                prepare_call(self.writes, job)
                 yield self._with_function(job, _machine_of(job))
 
     def _with_function(self, job: Job, bound: BoundMachine) -> _Wanted:
@@ -270,6 +272,7 @@ class _ClaimBatch:
             return True
         if (instance := self.rows[job.id]) is not None and not job.abandoned:
             found = state_data.read(bound, instance)
+            require_same_name(job, found.jobs)
             is_active = owner_of(job.name) in found.snapshot.configuration.paths
             if self.check_rows and not is_active:
                 self.behind.append(job)

@@ -4,11 +4,15 @@ from datetime import timedelta
 
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import EventRefused, Stranded
+from django_statekit.charts.values import decode
 from django_statekit.lifecycle.functions import JobFunction, Missing
 from django_statekit.lifecycle.rules import STEP_RETRY, Undeliverable
 from django_statekit.middleware import Call
+from django_statekit.middleware.errors import CircuitOpen
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
+from django_statekit.rows.job_changes import RECHECK
 from django_statekit.rows.locked_row import LockedRow, locked
+from django_statekit.rows.new_jobs import is_valid
 from django_statekit.rows.relations import relation_of
 from django_statekit.rows.send import SendRequest
 from django_statekit.rows.state_data import own_data
@@ -22,6 +26,13 @@ def message_function(sender: BoundMachine, job: Job) -> JobFunction:
     target = machine_by_label(address["machine"])
     if target is None:
         raise Missing(no_such_machine(address["machine"]))
+    # What the sender's code understood and this code does not, a newer worker may.
+    if address.get("is_valid") and not is_valid(
+        target, address["event"], decode(address["payload"])
+    ):
+        raise Missing(
+            f'The chart of {target.label} cannot take "{address["event"]}" as it was sent.'
+        )
     db, model = address["database"], target.subclass(address["model"])
     is_on_exit = "child_in" in address
 
@@ -38,7 +49,8 @@ def message_function(sender: BoundMachine, job: Job) -> JobFunction:
         try:
             deliver(call)
         except Stranded:
-            raise  # A migration or the rest of a deploy may yet repair the row.
+            # A migration or the rest of a deploy may yet repair the row, so no attempt is spent.
+            raise CircuitOpen(RECHECK) from None
         except (EventRefused, Undeliverable) as refusal:
             if not is_on_exit:
                 raise Undeliverable(str(refusal)) from None

@@ -23,9 +23,12 @@ from django_statekit.logs import logger
 from django_statekit.rows import compensations, job_changes, joins
 from django_statekit.rows.batches import Batch, Watcher
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
+from django_statekit.rows.job_conversion import RENAMED
+from django_statekit.rows.last_migrate import retired_timers
 from django_statekit.rows.locked_row import LockedRow
 from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.rows.timers_and_results import apply_result, catch_up
+from django_statekit.rows.write_step import fit_to_chart
 from django_statekit.tables import Job
 
 from .due import SHARE_ORDER, Share, jobs_of
@@ -230,10 +233,15 @@ class _Group:
                 apply_result(row, bound, job, contain=contain)
             elif not is_current:
                 _end_orphan(row.writes, job, row.now)
+            elif record.jobs.get(job.name) != job_id.hex:
+                job_changes.park(row.writes, job, row.now, RENAMED)
             elif job.name in chart.invocations or job.name in chart.joins:
                 apply_result(row, bound, job, contain=contain)
             elif job.name not in chart.timers:
-                job_changes.park(row.writes, job, row.now, f'The chart has no "{job.name}".')
+                if job.name in retired_timers(row.writes, bound):
+                    fit_to_chart(row, bound, drop=[job.name])
+                else:
+                    job_changes.park(row.writes, job, row.now, f'The chart has no "{job.name}".')
             elif (due := record.snapshot.timers[job.name].pending) and due > row.now:
                 job_changes.store(row.writes, job, move(job.state, "put off", due_at=due))
             else:

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 
 from django.db import Error
 from django.db.models import Q
+from django.dispatch import Signal
 
 from django_statekit import metrics
 from django_statekit.conf import options
@@ -26,6 +27,9 @@ from .wakeups import SLOT, wake
 
 _ROUNDS = 1000
 _SWEEP_JOBS = 10_000
+
+sweeping = Signal()
+"""Sent with `db` at each sweep, to fit the rows that old code has moved."""
 
 
 def run_due(db: str, steps: bool = True, queues: Collection[str] | None = None) -> int:
@@ -124,6 +128,7 @@ def keep_house(db: str, now: datetime) -> None:
     limits.sweep_buckets(db, now)
     report_backlog(db, now)
     record_heartbeat(db, now)
+    sweeping.send(None, db=db)
 
 
 def record_heartbeat(db: str, now: datetime) -> None:

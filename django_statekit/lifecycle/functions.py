@@ -10,7 +10,7 @@ from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.errors import Unstorable
 from django_statekit.charts.machine import TRANSITION, BaseMachine
 from django_statekit.charts.nodes import Listener
-from django_statekit.charts.snapshot import InvocationState, Result, Snapshot
+from django_statekit.charts.snapshot import InvocationState, Output, Result, Snapshot
 from django_statekit.charts.storage import dump_context
 from django_statekit.charts.values import decode, encode
 from django_statekit.middleware import Call, Failed, Limit, Middleware, Outcome, Succeeded
@@ -47,14 +47,16 @@ def output_data(machine: BaseMachine, result: Result) -> Iterator[tuple[Listener
     """One job's worth for each output of a step and each listener that hears it."""
     for output in result.outputs:
         for listener in machine.listeners_for(output.name):
-            data = {
-                "event": output.name,
-                "payload": ANY_PAYLOAD.store(output.payload),
-                "context": dump_context(result.snapshot),
-            }
-            if listener.output != output.name:
-                data["wildcard"] = listener.output
-            yield listener, data
+            yield listener, listener_data(listener.output, output, result)
+
+
+def listener_data(registered_for: str, output: Output, result: Result) -> dict[str, Any]:
+    data = {
+        "event": output.name,
+        "payload": ANY_PAYLOAD.store(output.payload),
+        "context": dump_context(result.snapshot),
+    }
+    return data if registered_for == output.name else data | {"wildcard": registered_for}
 
 
 def transition_data(

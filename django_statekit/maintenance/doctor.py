@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum
-from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -14,6 +13,7 @@ from django.apps import apps
 from django.db.models import Count, Min, OuterRef, Q, Subquery
 from django.db.models.functions import Coalesce
 
+from django_statekit.changes.work import TO_START
 from django_statekit.charts import storage
 from django_statekit.charts.definition import At, Every
 from django_statekit.charts.errors import Stranded
@@ -30,9 +30,12 @@ from django_statekit.logs import log_error
 from django_statekit.rows.batches import Batch
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.rows.job_changes import RECHECK
+from django_statekit.rows.locked_row import LockedRow
 from django_statekit.rows.timers_and_results import restore_timers
+from django_statekit.rows.write_step import fit_to_chart
 from django_statekit.tables import Job, LimitBucket, PausedLimit
 
+from .rewriting import StoredMachine
 from .stranded import Diagnosis, count_phrase
 
 _EXAMPLES = 5
@@ -137,6 +140,7 @@ class RowProblem(Enum):
     """Each value is the end of the sentence "1 order has ...", and a hint."""
 
     UNSTARTED = ("not been started in the stored state", _FIX)
+    UNMIGRATED = ("been written by code from before a migration", _FIX)
     TIMERS = ("a timer that is missing or out of date", _FIX)
     JOINS = ("not started to wait for children", _FIX)
     DEFERRED = ("a stored event that its state no longer defers", _FIX)
@@ -179,13 +183,17 @@ class RowScan:
         for problem, count in self.counts.items():
             what, hint = problem.value
             keys = ", ".join(self.examples[problem] + ["..."] * (count > _EXAMPLES))
-            rows = count_phrase(bound, count, "has", "have")
+            rows = count_phrase(bound.model, count, "has", "have")
             yield Diagnosis(f"{rows} {what} ({bound.label} {keys}).", hint)
 
     def _problem(
         self, key: Any, value: str | None, data: Any, *deadline_fields: Any
     ) -> RowProblem | None:
         machine, data = self.bound.machine, data or {}
+        if self.bound.changes.would_misread(data):
+            return RowProblem.UNREADABLE
+        if self.bound.changes.row(value or "", data)[1] is not data or data.get(TO_START):
+            return RowProblem.UNMIGRATED
         try:
             snapshot = storage.load(machine, value or "", data)
         except Stranded:
@@ -223,7 +231,13 @@ class RowScan:
     ) -> list[tuple[Any, RowProblem]]:
         """Returns what is still wrong."""
         left = [(key, problem) for key, problem in found if problem.value[1] != _FIX]
-        repair = partial(restore_timers, bound=self.bound)
+        behind = [key for key, problem in found if problem is RowProblem.UNMIGRATED]
+        StoredMachine(self.db, self.bound.field).rewrite_rows(behind, self.bound.changes.row)
+
+        def repair(row: LockedRow) -> None:
+            restore_timers(row, self.bound)
+            if unknown := _unknown_timers(row.record(self.bound).snapshot):
+                fit_to_chart(row, self.bound, drop=unknown)
 
         def job_ids(key: Any) -> list[UUID]:
             return list(_awaited_jobs(self.bound, {key: stored.get(key)}))
@@ -242,7 +256,14 @@ class RowScan:
         return left
 
 
+def _unknown_timers(snapshot: Snapshot) -> list[str]:
+    known = snapshot.configuration.chart.timers
+    return [name for _, name in snapshot.pending_timers() if name not in known]
+
+
 def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
+    if _unknown_timers(snapshot):
+        return False
     for timer in () if snapshot.done else snapshot.configuration.timers:
         if (timer_state := snapshot.timers.get(timer.name)) is None:
             return False

@@ -5,14 +5,14 @@ from typing import Any
 
 from django.db.models import Max, QuerySet
 
-from .state_rename import Rename
+from django_statekit.changes.states import MoveState
 
 
 def note_rename(
     entries: QuerySet[Any],
     names: QuerySet[Any],
     label: str,
-    rename: Rename,
+    rename: MoveState,
     before: datetime | None = None,
 ) -> None:
     """`entries` and `names` are the tables `Entry` and `RenamedState` on one database."""

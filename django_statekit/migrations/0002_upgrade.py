@@ -4,9 +4,9 @@ from django.db import migrations, models
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 
+from django_statekit.changes.states import MoveState
 from django_statekit.columns import LiveIndex, UTCField
 from django_statekit.maintenance.history_names import note_rename
-from django_statekit.maintenance.state_rename import Rename
 from django_statekit.models import StateField
 from django_statekit.operations import RenameMachine, RenameState
 
@@ -19,13 +19,13 @@ def note_earlier_renames(apps: Any, schema_editor: Any) -> None:
         for name in ("Entry", "RenamedState")
     )
     applied = _applied_times(loader)
-    renames: list[tuple[str, Rename, Any]] = []
+    renames: list[tuple[str, MoveState, Any]] = []
     for key in sorted(applied, key=applied.__getitem__):
         for operation in loader.graph.nodes[key].operations:
             if isinstance(operation, RenameState):
                 model = f"{key[0]}.{operation.model_name.lower()}"
                 label = f"{model}.{operation.field or _only_machine(loader, key, model)}"
-                renames.append((label, Rename(operation.old, operation.new), applied[key]))
+                renames.append((label, MoveState(operation.old, operation.new), applied[key]))
             elif isinstance(operation, RenameMachine):
                 moved = {operation.old: operation.new}
                 renames = [(moved.get(label, label), *rest) for label, *rest in renames]  # type: ignore[misc]
@@ -62,6 +62,19 @@ class Migration(migrations.Migration):
     dependencies = [("django_statekit", "0001_initial")]
 
     operations = [
+        migrations.CreateModel(
+            name="FittedChart",
+            fields=[
+                ("machine", models.CharField(max_length=255, primary_key=True, serialize=False)),
+                ("details", models.JSONField(default=dict)),
+                ("listeners", models.JSONField(default=list)),
+                ("retired", models.JSONField(default=list)),
+                ("watched", models.JSONField(default=list)),
+                ("watch_from", UTCField(blank=True, null=True)),
+                ("watch_until", UTCField(blank=True, null=True)),
+            ],
+            options={"default_permissions": ()},
+        ),
         migrations.CreateModel(
             name="RenamedState",
             fields=[

@@ -13,6 +13,7 @@ from django.db.models.expressions import Col, RawSQL
 from django.db.models.query_utils import DeferredAttribute
 from pydantic_core import from_json
 
+from django_statekit.changes.history import NO_HISTORY
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import known_path
 from django_statekit.db.querysets import all_rows, write_database
@@ -69,6 +70,7 @@ class StateDataField(_MachineColumn[Any], models.JSONField):
     """Added by `StateField`. It holds the version, context and pending work."""
 
     owner: BoundMachine | None = None
+    chart_history = NO_HISTORY  # Operations set it on the field of a migration state.
 
     def from_db_value(self, value: Any, expression: Any, connection: BaseDatabaseWrapper) -> Any:
         if type(expression) is Col and value is not None:
@@ -82,8 +84,10 @@ class StateDataField(_MachineColumn[Any], models.JSONField):
         if self.owner and add:
             # Always a new run, so that a clone or a reused key inherits no history or jobs.
             data = fresh_data(subclass_label(self.owner, model_instance))
-            if context := (attributes.get(self.attname) or {}).get("context"):
+            log = self.owner.changes
+            if context := log.row("", attributes.get(self.attname) or {})[1].get("context"):
                 data["context"] = context
+            data = log.marked(data) if log.mark else data
             attributes[self.attname] = data
             return data
         if _is_written_by_step(model_instance, self.owner):

@@ -9,6 +9,7 @@ from asgiref.sync import sync_to_async
 from django.db import connections, models, transaction
 from django.db.models.fields.json import KeyTransform
 
+from django_statekit.changes.paths import entered_key
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import known_path
 from django_statekit.db import clock, select_sql
@@ -21,7 +22,6 @@ from django_statekit.rows.bulk import BulkResult, fit_all, send_to_all
 from django_statekit.rows.notices import notice_departures, relations_of_child
 from django_statekit.rows.relations import Relation
 from django_statekit.rows.send import SendRequest
-from django_statekit.rows.state_data import entered_key
 
 from .history import state_of_each_row_at
 

@@ -7,6 +7,8 @@ from typing import Any
 from django.apps import apps
 from django.db.models import Field, Model
 
+from django_statekit.changes.loader import load_changes
+from django_statekit.changes.log import ChangeLog
 from django_statekit.db.querysets import sources_of
 from django_statekit.machine import Machine
 
@@ -33,6 +35,11 @@ class BoundMachine:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BoundMachine":
         return self
+
+    @cached_property
+    def changes(self) -> ChangeLog:
+        """What this code's migrations do to stored rows."""
+        return load_changes(*self.label.split("."))
 
     @cached_property
     def root(self) -> type[Model]:

@@ -18,7 +18,8 @@ from django_statekit.db.transaction import Transaction, is_callback_pending
 from django_statekit.tables import Job
 
 from . import baseline, state_data
-from .bound_machine import BoundMachine
+from .bound_machine import BoundMachine, machines_of
+from .job_conversion import convert_job
 from .pending_writes import PendingWrites
 from .state_data import StateData
 
@@ -195,7 +196,10 @@ class LockedRow:
             with self.writes.own_queries():
                 found, _ = select_sql.select(self.db, Job, Job._meta.pk, [job_id], "wait")
             self.jobs[job_id] = found[0] if found else None
-        return self.jobs[job_id]
+        job = self.jobs[job_id]
+        if job and any(bound.changes.mark for bound in machines_of(type(self.instance))):
+            convert_job(self.writes, job)
+        return job
 
     def queue(self, work: Callable[[LockedRow], object]) -> None:
         """Django drops the callback, and so the work, if the savepoint around it is undone."""

@@ -8,7 +8,9 @@ from uuid import UUID
 from django.db import IntegrityError, transaction
 from django.db.models import Model
 
+from django_statekit.changes.log import APPLIED
 from django_statekit.charts.codecs import ANY_PAYLOAD
+from django_statekit.charts.errors import EventRefused
 from django_statekit.charts.nodes import Invocation, Join, Listener
 from django_statekit.charts.snapshot import JOIN_WAITING, InvocationState, Message, Result
 from django_statekit.columns import digest, new_id
@@ -21,8 +23,9 @@ from django_statekit.retry import as_timedelta
 from django_statekit.tables import Entry, Job
 
 from . import job_changes
-from .bound_machine import BoundMachine, machine_of
+from .bound_machine import BoundMachine, machine_by_label, machine_of
 from .job_functions import function_of, limit_keys, next_call
+from .last_migrate import unheard_outputs
 from .locked_row import LockedRow, require_saved
 from .relations import relation_of
 from .state_data import StateData, own_data
@@ -56,7 +59,11 @@ def new_job(
         "data": {},
         "result": {},
     }
-    return Job.build(row.db, _DEFAULTS | values | more)
+    job = Job.build(row.db, _DEFAULTS | values | more)
+    chart = machine_by_label(job.data["machine"]) if kind == Job.Kind.MESSAGE else bound
+    if chart and chart.changes.mark:
+        job.data[APPLIED] = chart.changes.mark
+    return job
 
 
 def new_notice(db: str, parent: BoundMachine, object_id: str, name: str, now: datetime) -> Job:
@@ -191,6 +198,8 @@ def _outgoing(
 ) -> Iterator[Job]:
     for listener, data in output_data(bound.machine, result):
         yield _output(row, bound, record, listener, data)
+    for name, queue, data in unheard_outputs(row.writes, bound, result) if result.outputs else ():
+        yield new_job(row, bound, record, Job.Kind.OUTPUT, name, row.now, data=data, queue=queue)
     for message in result.messages:
         yield _message(row, bound, record, _addressed(message))
 
@@ -227,6 +236,15 @@ def _message(row: LockedRow, bound: BoundMachine, record: StateData, data: dict[
     return new_job(row, bound, record, Job.Kind.MESSAGE, name, row.now, data=data)
 
 
+def is_valid(target: BoundMachine, event: str, payload: Any) -> bool:
+    """Whether this process's chart has the event, and takes the payload."""
+    try:
+        target.machine.parse(target.machine.known_event(event), payload)
+    except EventRefused:
+        return False
+    return True
+
+
 def _addressed(message: Message) -> dict[str, Any]:
     if not isinstance(message.row, Model):
         raise TypeError(f"send_to() takes a model instance, not {type(message.row).__name__}.")
@@ -240,4 +258,5 @@ def _addressed(message: Message) -> dict[str, Any]:
         "run": own_data(target, message.row).get("run"),
         "event": message.event,
         "payload": ANY_PAYLOAD.store(message.payload),
+        "is_valid": is_valid(target, message.event, message.payload),
     }

@@ -14,7 +14,7 @@ from django.dispatch import Signal
 from django_statekit.db import write_sql
 from django_statekit.db.save_hooks import is_save_observed
 from django_statekit.logs import log_error
-from django_statekit.tables import Entry, Job
+from django_statekit.tables import Entry, FittedChart, Job
 
 
 class Wake(NamedTuple):
@@ -36,6 +36,7 @@ class PendingWrites:
         self.db = db
         self.connection = connections[db]
         self.is_own_query = False  # as against one of a guard, action or receiver
+        self.charts: dict[str, FittedChart] = {}  # see `last_migrate`
         self._observed: dict[type[Model], bool] = {}
         self.clear()
 

@@ -4,14 +4,12 @@ Only `loaddata` moves a row's state that way. An undo button, such as django-rev
 restores the other fields.
 """
 
-import traceback
 from contextlib import suppress
 from functools import partial
 from typing import Any
 from uuid import UUID
 
 from django.core.exceptions import ObjectDoesNotExist
-from django.core.management.base import BaseCommand
 from django.core.management.commands import loaddata
 from django.db import transaction
 from django.db.models import Model
@@ -23,6 +21,7 @@ from django_statekit.db import select_sql
 from django_statekit.db.save_hooks import Names, Save
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.functions import invocation_data
+from django_statekit.running_command import running_options
 from django_statekit.tables import Entry, Job
 
 from .access import NOBODY
@@ -36,18 +35,12 @@ from .timers_and_results import restore_timer_jobs
 from .write_step import Cause, fit_to_chart, write_step
 
 
-def is_running(command: type[BaseCommand]) -> bool:
-    """Django does not tell a save or a check which command it is for."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "execute")
-    return any(isinstance(frame.f_locals.get("self"), command) for frame in frames)
-
-
 def save_table(instance: Model, save: Save, table: type[Model], db: str, names: Names) -> bool:
     set_baseline(instance, None)
     machines = [bound for bound in machines_of(type(instance)) if bound.model is table]
     if not machines:
         return save(names)
-    is_fixture = is_running(loaddata.Command)
+    is_fixture = running_options(loaddata.Command) is not None
     with transaction.atomic(using=db, savepoint=False):
         found = select_sql.select(db, table, table._meta.pk, [machines[0].key_of(instance)], "wait")
         stored = next(iter(found[0]), None)

@@ -6,7 +6,11 @@ from typing import Any
 
 from django.db.models import Model
 
+from django_statekit.changes.log import APPLIED
+from django_statekit.changes.paths import entered_key
 from django_statekit.charts import storage
+from django_statekit.charts.errors import Stranded
+from django_statekit.charts.refusals import subject
 from django_statekit.charts.snapshot import Snapshot
 
 from .bound_machine import BoundMachine
@@ -14,7 +18,7 @@ from .bound_machine import BoundMachine
 # A number that is new with each write. Unlike the version, it is not used again after a rollback.
 STAMP = "stamp"
 # What `to_data` writes beside the snapshot. Any other key is kept as it is stored.
-_ROW_KEYS = frozenset({"run", "row", "version", "entered", "model", "jobs", STAMP})
+_ROW_KEYS = frozenset({"run", "row", "version", "entered", "model", "jobs", STAMP, APPLIED})
 
 
 @dataclass(slots=True)
@@ -30,9 +34,8 @@ class StateData:
     snapshot: Snapshot
 
 
-def entered_key(path: str) -> str:
-    # Django's JSON lookups would read a state named "2" as a list index.
-    return f"#{path}"
+def new_stamp() -> int:
+    return int.from_bytes(os.urandom(6))
 
 
 def fresh_data(model: str = "") -> dict[str, Any]:
@@ -49,7 +52,7 @@ def own_data(bound: BoundMachine, instance: Model) -> dict[str, Any]:
     """The row's data. A copy of another row's, made by SQL or a fixture, keeps only its context."""
     data: dict[str, Any] = getattr(instance, bound.data_field.attname) or {}
     if "row" in data and data["row"] != bound.object_id(instance):
-        return {"format": data["format"], "context": data.get("context")}
+        return {key: data[key] for key in data.keys() & {"format", "context", APPLIED}}
     return data
 
 
@@ -67,8 +70,10 @@ def entry_time(bound: BoundMachine, instance: Model, path: str) -> float | None:
 def read(bound: BoundMachine, instance: Model, value: str | None = None) -> StateData:
     """Raises `Stranded` if the chart cannot take the row."""
     data = own_data(bound, instance)
-    if value is None:
-        value = getattr(instance, bound.field.attname) or ""
+    stored = getattr(instance, bound.field.attname) or ""
+    if data.get(APPLIED, "") != bound.changes.mark:
+        stored, data = _converted(bound, instance, stored, data)
+    value = stored if value is None else value
     identity = data if "run" in data else fresh_data(subclass_label(bound, instance))
     return StateData(
         identity["run"],
@@ -83,11 +88,27 @@ def read(bound: BoundMachine, instance: Model, value: str | None = None) -> Stat
     )
 
 
+def _converted(
+    bound: BoundMachine, instance: Model, value: str, data: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    """For a row that was last written by code from before or after a migration."""
+    if bound.changes.would_misread(data):
+        problem = "was converted by a migration that this process lacks. Finish the deploy."
+    else:
+        try:
+            return bound.changes.row(value, data)
+        except Exception as error:
+            problem = f"needs a migration, which raised {type(error).__name__}. Run migrate."
+    raise Stranded(f"{subject(bound.machine.name, instance)} {problem}", "wrong_state")
+
+
 def to_data(bound: BoundMachine, record: StateData) -> dict[str, Any]:
     data = storage.dump(record.snapshot)
     data["run"], data["row"] = record.run, record.object_id
     data["version"], data["entered"] = record.version, record.entered
-    data[STAMP] = int.from_bytes(os.urandom(6))
+    data[STAMP] = new_stamp()
+    if bound.changes.mark:
+        data[APPLIED] = bound.changes.mark
     if record.model:
         data["model"] = record.model
     if record.jobs:

@@ -39,11 +39,11 @@ def catch_up(
         if suspect and suspect.hex not in row.record(bound).jobs.values():
             break
         tried = True
-        due, job = found
+        due, name, job = found
         if earlier := _result_before(row, bound, due):
             apply_result(row, bound, earlier, contain=contain)
         else:
-            _run_step(row, job, partial(_fire, row, bound, job.name, due), contain)
+            _run_step(row, job, partial(_fire, row, bound, name, due), contain)
     return tried
 
 
@@ -70,7 +70,7 @@ def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> J
 
 def _next_overdue(
     row: LockedRow, bound: BoundMachine, suspect: UUID | None
-) -> tuple[datetime, Job] | None:
+) -> tuple[datetime, str, Job] | None:
     record = row.record(bound)
     for due, name in record.snapshot.pending_timers():
         if due > row.now:
@@ -79,7 +79,7 @@ def _next_overdue(
             continue
         job = timer_job(row, bound, name, due)
         if job.id == suspect or not job.is_set_aside(row.now):
-            return due, job
+            return due, name, job
     return None
 
 

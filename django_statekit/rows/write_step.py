@@ -1,5 +1,6 @@
 """The one path by which a step reaches the database: state, history and jobs together."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from typing import Any
 from django.core.exceptions import ObjectDoesNotExist
 
 from django_statekit import metrics
+from django_statekit.changes.paths import entered_key
 from django_statekit.charts import adopt_and_force, limits
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.definition import SYSTEM
@@ -23,7 +25,7 @@ from django_statekit.db.clock import history_time
 from django_statekit.signals import entry_recorded, post_transition, pre_transition
 from django_statekit.tables import Actor, Entry
 
-from . import deferred_events
+from . import deferred_events, new_invocations
 from .access import NOBODY, identify
 from .baseline import changed_fields
 from .bound_machine import BoundMachine, machines_of
@@ -31,7 +33,7 @@ from .locked_row import LockedRow
 from .new_jobs import tell_listeners, update_jobs
 from .notices import notice_step
 from .save_row import save_step
-from .state_data import StateData, entered_key, to_data
+from .state_data import StateData, to_data
 
 _ID_LENGTH = 255
 _NO_TRANSITIONS = frozenset({CREATED, adopt_and_force.ADOPTED, DROPPED})
@@ -183,10 +185,18 @@ def fit_unless_stranded(row: LockedRow, bound: BoundMachine) -> None:
         fit_to_chart(row, bound)
 
 
-def fit_to_chart(row: LockedRow, bound: BoundMachine, *, settle: bool = True) -> bool:
+def fit_to_chart(
+    row: LockedRow,
+    bound: BoundMachine,
+    *,
+    settle: bool = True,
+    drop: Collection[str] = (),
+    calls: new_invocations.LastCalls | None = None,
+) -> bool:
     """Start a row that has not started, and fit one that has to today's chart and fields.
 
-    Returns whether an adopted row then left its state, as `settle` lets it.
+    Returns whether an adopted row then left its state, as `settle` lets it. `drop` names timers
+    to end. `calls` spares a query for each row of a batch.
     """
     machine, record = bound.machine, row.record(bound)
     snapshot = record.snapshot
@@ -203,12 +213,17 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine, *, settle: bool = True) ->
     if (
         adopt_and_force.has_its_timers(snapshot)
         and not moved
+        and not new_invocations.is_asked(snapshot)
+        and not (configuration.done and record.jobs)
         and not bound.deadline_fields
         and not (machine.chart.joins and missing_joins(snapshot))
     ):
         return False
     entered = {key[1:]: datetime.fromtimestamp(at, UTC) for key, at in record.entered.items()}
-    result = adopt_and_force.catch_up(machine, snapshot, entered, row.instance, row.now)
+    fitted, start = new_invocations.take(row, bound, calls)
+    result = adopt_and_force.catch_up(
+        machine, fitted, entered, row.instance, row.now, drop=drop, start=start
+    )
     if moved:
         event = CREATED if record.inserted and not record.version else adopt_and_force.ADOPTED
         write_step(row, bound, result, Cause(event, NOBODY))
@@ -217,6 +232,8 @@ def fit_to_chart(row: LockedRow, bound: BoundMachine, *, settle: bool = True) ->
         result.snapshot.timers != snapshot.timers
         or result.snapshot.ticks != snapshot.ticks
         or result.invocations
+        or result.stopped
+        or fitted.unknown != snapshot.unknown
     ):
         _write(
             row,

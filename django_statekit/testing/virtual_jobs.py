@@ -16,6 +16,7 @@ from django_statekit.jobs import worker
 from django_statekit.jobs.databases import candidate_databases, is_served
 from django_statekit.lifecycle import hooks
 from django_statekit.lifecycle.functions import JobFunction
+from django_statekit.maintenance.fitting import fit_moved_rows
 from django_statekit.middleware import Call, Failed, Outcome, Proceed, Retrying
 from django_statekit.middleware.errors import original
 from django_statekit.retry import GaveUp, Permanent, RetryAfter
@@ -35,8 +36,10 @@ class DueJobs:
                 connections[db].cursor().close()
                 if is_served(db):
                     self.databases.append(db)
+        self.migrated = self.databases
 
     def next_due(self) -> datetime | None:
+        self.migrated = [db for db in self.migrated if fit_moved_rows(db)]  # as the sweep would
         times = map(worker.next_due, self.databases)
         return min(filter(None, times), default=None)
 

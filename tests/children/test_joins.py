@@ -9,9 +9,9 @@ from django.db.models.signals import pre_delete
 from django.test.utils import CaptureQueriesContext
 
 from django_statekit import SYSTEM, Children, To
+from django_statekit.changes.states import MoveState
 from django_statekit.jobs import worker
-from django_statekit.maintenance.renaming import MachineRenamer
-from django_statekit.maintenance.state_rename import Rename
+from django_statekit.maintenance.rewriting import StoredMachine
 from django_statekit.models import Job, discard_job, retry_job
 from django_statekit.rows.relations import Relation
 from django_statekit.testing import place
@@ -270,10 +270,10 @@ def test_rows_that_were_already_in_the_state_start_to_wait(deploy, shipping, clo
 
 def test_a_renamed_state_goes_on_waiting(shipping, clock):
     truck, parcel = shipping(1)
-    renamer = MachineRenamer("default", Truck._meta.get_field("state"))
-    renamer.rename_state(Rename("shipping", "old"))
+    renamer = StoredMachine("default", Truck._meta.get_field("state"))
+    renamer.apply(MoveState("shipping", "old"))
     assert Job.objects.get().name == "old|parcels"
-    renamer.rename_state(Rename("old", "shipping"))
+    renamer.apply(MoveState("old", "shipping"))
     parcel.send("deliver")
     clock.advance(0)
     assert fresh(truck).state == "done"

@@ -6,6 +6,7 @@ from django.core.management import call_command
 from django_statekit.db import querysets
 
 from .project import new_project
+from .shop import Shop
 
 
 @pytest.fixture(autouse=True)
@@ -35,3 +36,8 @@ def statekit():
 def project(tmp_path, django_db_blocker):
     with django_db_blocker.unblock(), new_project(tmp_path) as project:
         yield project
+
+
+@pytest.fixture
+def shop(project):
+    return Shop(project)

@@ -1,10 +1,15 @@
 """A project in a folder, with a database of its own, driven through manage.py."""
 
+import atexit
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from copy import copy
+from functools import cache
 from pathlib import Path
 from textwrap import dedent
 from uuid import uuid4
@@ -26,19 +31,37 @@ def block(page, title):
     return re.search(rf"```py\n(# {re.escape(title)}\n.*?)```", (DOCS / page).read_text(), re.S)[1]
 
 
+@cache
+def fork_server():
+    script = Path(__file__).with_name("forking.py")
+    server = subprocess.Popen(
+        [sys.executable, "-P", script, connection.settings_dict["ENGINE"]],
+        # Black would reformat each migration, which takes longer than the rest.
+        env=os.environ | {"PYTHONPATH": str(DOCS.parent), "PATH": ""},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return server
+
+
 class Project:
     def __init__(self, folder, database):
         self.folder, self.database = folder, database
         (folder / "shop/migrations").mkdir(parents=True)
         self.write("shop/__init__.py", "")
         self.write("shop/migrations/__init__.py", "")
+        # Or a file that is rewritten within a second may be read from its cache.
+        for package in ("", "shop", "shop/migrations"):
+            (folder / package / "__pycache__").touch()
         self.write(
             "project_settings.py",
             f"""
             DATABASES = {{"default": {database!r}}}
             INSTALLED_APPS = ["django_statekit", "shop"]
             DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-            SILENCED_SYSTEM_CHECKS = ["statekit.W003"]
+            SILENCED_SYSTEM_CHECKS = ["statekit.W003", "statekit.W101", "statekit.W102"]
             SECRET_KEY = "for tests only"
             """,
         )
@@ -54,6 +77,7 @@ class Project:
         self.write(
             f"shop/migrations/{name}.py",
             f"""
+            from decimal import Decimal
             from django.db import migrations
             from django_statekit.operations import *
             class Migration(migrations.Migration):
@@ -63,9 +87,8 @@ class Project:
         )
 
     def start(self, *args):
-        # -B, or a file that is rewritten within a second may be read from its cache.
         return subprocess.Popen(
-            [sys.executable, "-B", "-m", "django", *args],
+            [sys.executable, "-m", "django", *args],
             cwd=self.folder,
             env=os.environ
             | {"DJANGO_SETTINGS_MODULE": "project_settings", "PYTHONPATH": str(DOCS.parent)},
@@ -77,10 +100,19 @@ class Project:
 
     def manage(self, *args, answers="", status=0):
         """With no `answers`, a prompt fails the command."""
-        process = self.start(*args)
-        output = process.communicate(answers)[0]
-        assert process.returncode == status, output
+        server, log = fork_server(), self.folder / "output.txt"
+        request = [str(self.folder), args, answers, str(log)]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        found, output = int(server.stdout.readline()), log.read_text()
+        assert found == status, output
         return output
+
+    def copy(self):
+        """The code as it is now, on the same database."""
+        old = copy(self)
+        old.folder = self.folder.with_name(f"{self.folder.name}-{uuid4().hex}")
+        shutil.copytree(self.folder, old.folder, ignore=shutil.ignore_patterns("db.sqlite3*"))
+        return old
 
     def python(self, code):
         return self.manage(
@@ -93,7 +125,11 @@ def new_project(folder):
     given = connection.settings_dict
     database = {key: given[key] for key in ("ENGINE", "USER", "PASSWORD", "HOST", "PORT")}
     if connection.vendor == "sqlite":
-        options = {"transaction_mode": "IMMEDIATE", "timeout": 60}
+        options = {
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 60,
+            "init_command": "PRAGMA synchronous=OFF",
+        }
         yield Project(folder, database | {"NAME": str(folder / "db.sqlite3"), "OPTIONS": options})
         return
     name = f"test_statekit_project_{uuid4().hex}"

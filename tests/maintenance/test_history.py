@@ -7,10 +7,10 @@ from django.db import connection
 from django.db.models import F
 
 from django_statekit import SYSTEM, EventRefused, Machine, State
+from django_statekit.changes.states import MoveState
 from django_statekit.db import querysets
 from django_statekit.maintenance.pruning import Pruning
-from django_statekit.maintenance.renaming import MachineRenamer
-from django_statekit.maintenance.state_rename import Rename
+from django_statekit.maintenance.rewriting import StoredMachine
 from django_statekit.models import Entry, forget_actor
 from django_statekit.testing import virtual_time
 from tests.app.models import Order, Thing
@@ -104,7 +104,7 @@ def test_todays_names_through_a_swap_a_move_and_a_reversal(mount, clock):
 
     def rename(*pairs):
         for old, new in pairs:
-            MachineRenamer("default", Thing._meta.get_field("state")).rename_state(Rename(old, new))
+            StoredMachine("default", Thing._meta.get_field("state")).apply(MoveState(old, new))
 
     def flip():
         clock.advance(DAY)

@@ -6,9 +6,6 @@ import pytest
 
 from .project import block
 
-# Each starts up to ten interpreters, which takes minutes on a crowded machine.
-pytestmark = pytest.mark.timeout(600)
-
 ORDER = """
 machine = Machine("order", initial="{state}", states={{
     "{state}": State(on={{"pay": "paid"}}, after={{timedelta(days=1): "paid"}}), "paid": Final(),
@@ -26,7 +23,7 @@ def order(model="Order", field="state", state="review"):
     return ORDER.format(model=model, field=field, state=state)
 
 
-def test_the_check_asks_for_a_rename_and_never_stops_migrate(project):
+def test_the_check_counts_rows_that_no_migration_will_move(project):
     project.models(order())
     project.manage("makemigrations")
     project.manage(*CHECK)
@@ -37,29 +34,25 @@ def test_the_check_asks_for_a_rename_and_never_stops_migrate(project):
     said = project.manage(*CHECK, status=1)
     assert "(statekit.E009) 412 orders are in state 'review', which no longer exists" in said
     assert "RenameState('order', 'review'" in said
-    project.write("shop/migrations/0002_rename.py", block("changing-charts.md", "0002_rename.py"))
+    project.migration("0002_rename", 'RenameState("order", "review", "approval")')
+    project.manage("makemigrations", "--check")
     project.manage(*CHECK)
     project.manage("migrate")
     assert project.manage("statekit", "doctor") == "No problems found.\n"
 
-    project.models(order())
-    assert "statekit.W008" in project.manage("migrate", "shop", "0001")
-    assert project.manage("statekit", "doctor") == "No problems found.\n"
 
-
-def test_renaming_the_field_and_then_the_model(project):
+def test_a_rename_that_was_written_by_hand_for_the_first_release(project):
     project.models(order())
     project.manage("makemigrations")
     project.manage("migrate")
     project.python("Order.objects.create()")
     project.models(order(field="status"))
-    assert project.manage("makemigrations", answers="y\ny\n").count("Rename field") == 2
-    project.migration("0003_status", 'RenameMachine("shop.Order.state", "shop.Order.status")')
-    project.models(order("Purchase", "status"))
-    project.manage("makemigrations", answers="y\n")
-    project.migration("0005_purchase", 'RenameMachine("shop.Order.status", "shop.Purchase.status")')
+    project.migration("0002_status", 'migrations.RenameField("order", "state", "status")')
+    assert "Rename field state_data" in project.manage("makemigrations", "--noinput")
+    project.migration("0004_status", 'RenameMachine("shop.Order.state", "shop.Order.status")')
+    project.manage(*CHECK)
     project.manage("migrate")
-    assert project.python(JOBS) == "('shop.purchase.status', 'review|after 1d')"
+    assert project.python(JOBS) == "('shop.order.status', 'review|after 1d')"
 
     project.manage("migrate", "shop", "0001")
     project.models(order())
@@ -77,7 +70,6 @@ def test_adding_a_machine_to_a_table_with_rows(project):
     project.migration("0003_early", 'RenameState("order", "old", "review")')
     project.manage("migrate", "shop")  # The library's tables do not exist yet.
     project.manage("migrate")
-    assert "fixed: 1" in project.manage("statekit", "doctor", "--fix")
     assert project.python(JOBS) == "('shop.order.state', 'review|after 1d')"
 
 

@@ -8,8 +8,8 @@ from django.db import connection, connections
 from django.db.migrations.state import ProjectState
 
 from django_statekit import Final, History, Invoke, Machine, Parallel, State, To
+from django_statekit.changes.states import MoveState
 from django_statekit.jobs.worker import run_due
-from django_statekit.maintenance.state_rename import Rename
 from django_statekit.models import Entry, Job
 from django_statekit.operations import RenameMachine, RenameState
 from tests.app.models import Order, Thing
@@ -33,7 +33,10 @@ def migrate():
 
 def stored(model=Thing):
     jobs = Job.objects.order_by("id").values()
-    return list(model.objects.order_by("pk").values()), list(jobs)
+    rows = list(model.objects.order_by("pk").values())
+    for row in rows:
+        del row["state_data"]["stamp"]
+    return rows, list(jobs)
 
 
 def review_chart(name, **options):
@@ -71,6 +74,15 @@ def test_rows_keep_their_deadlines_and_memory_and_can_go_back(mount, clock, migr
     assert Thing.objects.filter(state="end").count() == 7
     events = [entry.event for entry in waiting[0].state_machine.history()]
     assert events == ["statekit.create", "statekit.after.approval.1h"]
+
+
+def test_a_save_from_before_the_rename_does_not_undo_it(mount, migrate):
+    thing = mount(review_chart("review")).objects.create()
+    stamp = thing.state_data["stamp"]
+    migrate(RenameState("thing", "review", "approval"))
+    thing.note = "edited"
+    thing.save()
+    assert (thing.state, thing.state_data["stamp"] != stamp) == ("approval.a", True)
 
 
 def test_parked_jobs_run_at_once(mount, clock, migrate):
@@ -265,4 +277,4 @@ def test_no_step_is_lost_beside_live_senders(mount, migrate):
 
 def test_a_rename_that_could_move_a_state_twice_is_refused():
     with pytest.raises(ValueError, match=r'Rename "x\.a\.a" first'):
-        Rename("x.a", "x").value("x.a.a")
+        MoveState("x.a", "x").value("x.a.a")

@@ -37,7 +37,7 @@ class Child(Ticket):
 """
 
 
-def test_editing_a_chart_needs_no_migration(tmp_path):
+def test_an_inherited_machine_has_one_outline(tmp_path):
     def manage(*arguments):
         path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])
         env = os.environ | {"DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": path}
@@ -54,7 +54,8 @@ def test_editing_a_chart_needs_no_migration(tmp_path):
     migration = (app / "migrations" / "0001_initial.py").read_text()
     assert "django_statekit.models.StateField(" in migration
     assert "secret_name" not in migration
-    (app / "models.py").write_text(MODELS % '"a": State(after={60: "b"}), "b": State()')
+    assert migration.count("AlterChart(") == 1
+    (app / "models.py").write_text(MODELS % '"a": State(on={"again": "a"})')
     manage("makemigrations", "--check")
 
 

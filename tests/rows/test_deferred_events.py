@@ -12,9 +12,9 @@ from pydantic import SecretStr
 
 from django_statekit import SYSTEM, Event, EventRefused, Final, Invoke, Refuse, State, To
 from django_statekit.admin.timeline import Wording
+from django_statekit.changes.states import MoveState
 from django_statekit.maintenance.doctor import RowScan
-from django_statekit.maintenance.renaming import MachineRenamer
-from django_statekit.maintenance.state_rename import Rename
+from django_statekit.maintenance.rewriting import StoredMachine
 from django_statekit.models import Entry, Job, discard_job, forget_actor, retry_job
 from django_statekit.rows.bound_machine import machine_of
 from django_statekit.signals import post_transition
@@ -263,7 +263,7 @@ def test_a_released_event_may_delete_the_row(deploy):
 def test_they_survive_a_rename(deploy):
     row = deploy()
     row.send("pay")
-    MachineRenamer("default", Thing._meta.get_field("state")).rename_state(Rename("busy", "held"))
+    StoredMachine("default", Thing._meta.get_field("state")).apply(MoveState("busy", "held"))
     deploy(name="held")
     fresh(row).send("ready")
     assert fresh(row).state == "paid"

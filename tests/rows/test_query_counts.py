@@ -70,7 +70,7 @@ def test_timers_that_are_due_together(rows, lag):
 def test_the_sweep(rows):
     create(rows)
     worker.sweep("default")
-    assert count_queries(worker.sweep, "default") == 6
+    assert count_queries(worker.sweep, "default") == 7
 
 
 def test_adopting_rows():

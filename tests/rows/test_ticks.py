@@ -5,10 +5,10 @@ from dateutil.relativedelta import relativedelta
 from django.db.models import F
 
 from django_statekit import SYSTEM, Every, Machine, State, To
+from django_statekit.changes.states import MoveState
 from django_statekit.checks.charts import check_charts
 from django_statekit.maintenance.doctor import RowScan
-from django_statekit.maintenance.renaming import MachineRenamer
-from django_statekit.maintenance.state_rename import Rename
+from django_statekit.maintenance.rewriting import StoredMachine
 from django_statekit.models import Job, discard_job
 from django_statekit.rows.bound_machine import machine_of
 from django_statekit.testing import virtual_time
@@ -116,7 +116,7 @@ def test_renaming_reaches_a_row_that_is_elsewhere(deploy, clock, fired):
     row = deploy().objects.create(due_at=START)
     row.send("pause")
     clock.advance(30 * DAY)
-    MachineRenamer("default", Thing._meta.get_field("state")).rename_state(Rename("active", "live"))
+    StoredMachine("default", Thing._meta.get_field("state")).apply(MoveState("active", "live"))
     deploy(name="live")
     fresh(row).send("resume")
     clock.advance(0)

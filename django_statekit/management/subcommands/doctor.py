@@ -15,7 +15,7 @@ from django_statekit.maintenance.doctor import (
     schedule_problems,
     sweep_problems,
 )
-from django_statekit.maintenance.renaming import has_table
+from django_statekit.maintenance.rewriting import StoredMachine, has_table
 from django_statekit.maintenance.stranded import Diagnosis, stranded_jobs, stranded_rows
 from django_statekit.maintenance.unserved import unserved_machine, unserved_schemas
 from django_statekit.rows.bound_machine import all_machines
@@ -65,7 +65,7 @@ def handle(console: Console, overdue: timedelta | float | None, **options: Any) 
         report(db, stranded_jobs(db))
         for bound in all_machines():
             if has_table(db, bound.model):
-                report(db, stranded_rows(db, bound))
+                report(db, stranded_rows(bound, StoredMachine(db, bound.field).count_by_value()))
                 scan = RowScan(db, bound, options["fix"])
                 report(db, scan.run(progress))
                 if scan.fixed:

@@ -50,13 +50,13 @@ def handle(console: Console, database: str | None, watch: bool, **options: Any) 
     concurrency = options["concurrency"] or settings().CONCURRENCY or 1
 
     def run_once(db: str) -> None:
+        if duty.steps:
+            keep_house(db, clock.read(db))  # first, since fitting rows may make jobs due
         if _is_hidden_from_threads(db):
             count = run_due(db, duty.steps, duty.queues)
         else:
             count = command_worker.run_until_quiet(db, duty, concurrency, stop.is_set)
         console.say(f'Jobs run on "{db}": {count:,}.')
-        if duty.steps:
-            keep_house(db, clock.read(db))
 
     with _stopped_by_signals() as stop:
         if not watch:

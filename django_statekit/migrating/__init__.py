@@ -1,0 +1,1 @@
+"""What `makemigrations` and `migrate` do about charts."""
