@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
+from math import inf
 from typing import Any, NamedTuple
 
 from django.contrib.admin import ModelAdmin
@@ -16,16 +17,15 @@ from django_statekit.forms import ReasonForm
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
 from django_statekit.presentation import whole_number
+from django_statekit.tables import Job
 
 from . import force, formatting, states
 from .buttons import Button, buttons_of
 from .pending import PendingWork
-from .seen import Seen, has_news
+from .seen import Seen, fields_differ, has_news
 from .timeline import TimelineStep, Wording, page_parameter, timeline
 
 POLL = "_statekit_poll"
-# Seconds between polls, while a job is due within a minute and otherwise.
-_BUSY, _IDLE = 1, 3
 
 
 class Forms(NamedTuple):
@@ -83,16 +83,26 @@ class Panel:
 
     def outdated(self, held: Mapping[str, str]) -> set[str]:
         """The parts whose keys differ from those that a page holds, by the ids of its elements."""
-        parts = {name for name, key in self.keys.items() if held.get(f"{self.id}-{name}") != key}
-        seen = whole_number(held.get(f"{self.id}-seen", ""))
+        keys = {name: held.get(f"{self.id}-{name}", "") for name in (*self.keys, "fields")}
+        parts = {name for name, key in self.keys.items() if keys[name] != key}
+        may_differ = "timeline" in parts and keys["fields"]  # empty once the page says so
+        if may_differ and fields_differ(self.admin, self.request, self.handle, keys["fields"]):
+            parts.add("fields")
         # A tick may have changed a field, which the page goes on showing as it was.
-        if "seen" in parts and seen is not None and not has_news(self.handle, seen):
-            parts.remove("seen")
+        seen = whole_number(keys["seen"])
+        if seen is not None and not has_news(self.handle, seen):
+            parts.discard("seen")
         return parts
 
-    def next_poll(self) -> int:
-        due = (job.due_at for job in self.work.jobs if job.due_at)
-        return _BUSY if any(abs(at - self.now).total_seconds() < 60 for at in due) else _IDLE
+    def next_poll(self) -> float:
+        """In seconds. It is sooner while a job is about to run."""
+        waits = [
+            abs(job.due_at - self.now).total_seconds()
+            for job in self.work.jobs
+            if job.due_at and job.status in (Job.Status.PENDING, Job.Status.RUNNING)
+        ]
+        soonest = min(waits, default=inf)
+        return 0.5 if soonest < 3 else 1 if soonest < 60 else 3
 
     @cached_property
     def seen(self) -> Seen:

@@ -201,7 +201,7 @@ class PendingWork:
                 work = Work(f"deferred-{number}", title, _("Deferred until a state can take it"))
                 work.time = formatting.moment(waiting.created_at)
                 if waiting.actor:
-                    work.notes.append(_("Sent by %s.") % waiting.actor)
+                    work.notes.append(_("Sent by %s.") % waiting.actor.label)
                 if waiting.reason:
                     work.notes.append(f"“{formatting.first_line(waiting.reason)}”")
                 yield work

@@ -33,9 +33,13 @@ class Seen(NamedTuple):
     def is_stale(self, admin: "ModelAdmin[Any]", request: HttpRequest, handle: Handle) -> bool:
         if self.version == handle.version or (self.version, handle.version) == (0, 1):
             return False  # Starting a row changes nothing.
-        if has_news(handle, self.version):
-            return True
-        return self.fields != _hash(admin, request, handle, self.fields[:_NONCE])
+        return has_news(handle, self.version) or fields_differ(admin, request, handle, self.fields)
+
+
+def fields_differ(
+    admin: "ModelAdmin[Any]", request: HttpRequest, handle: Handle, seen: str
+) -> bool:
+    return seen != _hash(admin, request, handle, seen[:_NONCE])
 
 
 def _hash(admin: "ModelAdmin[Any]", request: HttpRequest, handle: Handle, nonce: str) -> str:

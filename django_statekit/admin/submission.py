@@ -25,6 +25,7 @@ from django_statekit.logs import log_error
 from django_statekit.models import Handle
 from django_statekit.presentation import may_repeat
 from django_statekit.rejections import BROKEN_RULE, explain
+from django_statekit.tables import Entry
 
 from . import formatting
 from .buttons import Button, buttons_of
@@ -83,7 +84,7 @@ class Submission:
         self.handle = Handle(button.bound, row)
         self.form = button.form(self.request.POST)
         self.seen = Seen.posted(self.request, button.bound)
-        self.is_deferred = False
+        self.entry: Entry | None = None
         self.request.statekit_submission = self  # type: ignore[attr-defined]
 
     def respond(self) -> HttpResponse:
@@ -170,7 +171,7 @@ class Submission:
         try:
             if isinstance(form, EventForm):
                 # No row is at version -1, so a stale page can only replay its own double click.
-                entry = self.handle.send(
+                self.entry = self.handle.send(
                     form.event,
                     form.payload,
                     actor=actor,
@@ -179,10 +180,13 @@ class Submission:
                     version=None if is_current else -1,
                     external=True,
                 )
-                self.is_deferred = bool(entry and entry.deferred)
             elif is_current:
-                self.handle.force(form.cleaned_data["state"], actor=actor, reason=reason)
-            elif not self._has_forced_already():
+                self.entry = self.handle.force(
+                    form.cleaned_data["state"], actor=actor, reason=reason
+                )
+            else:
+                self.entry = self._earlier_force()
+            if self.entry is None:
                 raise EventRefused("", "version_conflict")
             check_deferred_constraints(write_database(self.handle.instance))
         except EventRefused as refusal:
@@ -195,18 +199,18 @@ class Submission:
             log_error(f'"{self.button.event}" raised on {self.button.bound.label}', error)
             raise _NotSent(_("It raised %s") % formatting.failure(error)) from None
 
-    def _has_forced_already(self) -> bool:
-        """Whether this request is the second of a double click."""
+    def _earlier_force(self) -> Entry | None:
+        """That of the first request, if this is the second of a double click."""
         typed, machine = self.form.cleaned_data, self.handle.machine
         kind, key, _label = access.identify(self.request.user)
         since = self.handle.history().filter(version__gt=self.seen.version)
         entry = since.filter(event=FORCED, actor_kind=kind, actor_key=key).first()
         if entry is None or entry.reason != typed["reason"]:
-            return False
+            return None
         configurations, goal = machine.configurations, machine.chart.nodes[typed["state"]]
         reached = configurations.parse(entry.target)
         moves_on = previews(configurations, configurations.parse(entry.source))[goal].moves_on
-        return moves_on or bool(reached and goal in reached.nodes)
+        return entry if moves_on or (reached and goal in reached.nodes) else None
 
     def _log(self) -> None:
         """For the admin's own History page and its recent actions."""
@@ -223,11 +227,15 @@ class Submission:
         return show_again(self.editing, self.handle.instance, text, messages.ERROR)
 
     def _succeed(self) -> HttpResponse:
-        admin, request, handle = self.admin, self.request, self.handle
-        said = {"event": self.button.label, "state": handle.machine.label(handle.value)}
-        text = _("“%(event)s” was applied. The state is now “%(state)s”.")
-        if self.is_deferred:
+        admin, request, handle, entry = self.admin, self.request, self.handle, self.entry
+        assert entry
+        # The message stays while the page follows the row, so it speaks only of this step.
+        said = {"event": self.button.label, "state": handle.machine.label(entry.target)}
+        text = _("“%(event)s” was applied. It led to “%(state)s”.")
+        if entry.deferred:
             text = _("“%(event)s” was deferred. It waits until “%(state)s” can take it or is left.")
+        elif entry.source == entry.target:
+            text = _("“%(event)s” was applied.")
         if not _is_waiting_to_be_shown(request, text % said):
             admin.message_user(request, text % said, messages.SUCCESS)
         keep(request, [b for b in drafted(request.POST, admin.model) if b != self.button])

@@ -79,9 +79,16 @@ def _ways(active: Collection[Node], goal: Node, entered: Entered) -> list[Transi
     for node in wanted:
         for transition in arrivals.pop(node, ()):
             useful.add(transition)
-            if transition.source not in active:
-                wanted.append(transition.source)
+            wanted += (each for each in _needs(transition) if each not in active)
     return [transition for transition in taken if transition in useful]
+
+
+def _needs(transition: Transition) -> Iterator[Node]:
+    """The states that a row must have reached to take it."""
+    yield (source := transition.source)
+    if transition.event == source.done_event:
+        for region in source.children.values() if source.kind == "parallel" else [source]:
+            yield from region.finals
 
 
 def _reachable(active: Collection[Node], goal: Node, entered: Entered) -> Iterator[Transition]:

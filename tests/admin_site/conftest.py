@@ -16,7 +16,7 @@ def staff(db):
 
     def staff(*codenames, name="sam"):
         user = User.objects.create_user(name, is_staff=True)
-        apps = ["admin_site", "django_statekit"]
+        apps = ["admin_site", "children", "django_statekit"]
         granted = Permission.objects.filter(
             codename__in=codenames, content_type__app_label__in=apps
         )

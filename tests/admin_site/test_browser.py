@@ -47,6 +47,12 @@ def page(browser, live_server, admin_client, scripts):
         yield context.new_page()
 
 
+def expect(element):
+    from playwright.sync_api import expect
+
+    return expect(element)
+
+
 def open_form(page, label):
     page.locator("summary", has_text=label).click()
     return page.locator("details[name=statekit-offer][open]")
@@ -73,6 +79,149 @@ def test_from_the_list_to_a_sent_event(page):
     page.locator(".messagelist .success").first.wait_for()
     assert (state(order), order.tracking, order.note) == ("fulfilment.shipped", "1Z", "fragile")
     assert order.state_machine.version == 2
+
+
+with_scripts = pytest.mark.parametrize("scripts", [True])
+
+
+def is_focused(element):
+    return element.evaluate("element => element === document.activeElement")
+
+
+@with_scripts
+def test_the_page_follows_its_row_and_leaves_typing_alone(page, clock):
+    order = Order.objects.create(state="awaiting_payment", note="declined")
+    page.goto(url(order))
+    page.get_by_label("Customer").fill("Bo")
+    reason = open_form(page, "Cancel").get_by_label("Reason")
+    reason.fill("half a sen")
+
+    order.send("pay")
+    clock.advance(0)
+    page.get_by_text("Retrying, attempt 2 of 3: The gateway answered 503.").wait_for()
+    assert page.locator("summary", has_text="Pay").count() == 0
+    assert page.get_by_role("img", name="Now in: Charging").is_visible()
+    assert "Awaiting payment → Charging" in page.locator(".statekit-history").inner_text()
+    page.keyboard.type("tence")
+    assert reason.input_value() == "half a sentence"
+
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    assert (state(order), order.customer) == ("cancelled", "Bo")
+    assert order.state_machine.history().get(event="cancel").reason == "half a sentence"
+
+
+@with_scripts
+def test_a_form_whose_event_has_gone_keeps_its_text_and_cannot_be_sent(page, clock):
+    order = Order.objects.create(state="awaiting_payment")
+    clock.advance(1799)
+    page.goto(url(order))
+    form = open_form(page, "Pay")
+    form.get_by_label("Reason").fill("by phone")
+    clock.advance(1)
+    form.get_by_text("It is not possible in this state.").wait_for()
+    assert is_focused(form.get_by_label("Reason"))
+    assert form.get_by_label("Reason").input_value() == "by phone"
+    assert form.get_by_role("button").is_disabled()
+
+
+@with_scripts
+def test_polling_rests_in_a_hidden_tab_and_owns_up_to_failing(page):
+    order, polls = Order.objects.create(), []
+    page.clock.install()
+    page.goto(url(order))
+
+    def set_hidden(is_hidden):
+        page.evaluate(
+            """value => {
+                Object.defineProperty(document, "hidden", {value, configurable: true});
+                document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            is_hidden,
+        )
+
+    set_hidden(True)
+    page.on("request", polls.append)
+    order.send("checkout")
+    page.clock.run_for(60_000)
+    page.evaluate("fetch('/static/statekit/row.js')")  # Any poll has been seen once this has.
+    assert not [request for request in polls if "_statekit_poll" in request.url]
+    set_hidden(False)
+    page.locator("summary", has_text="Pay").wait_for()
+
+    page.context.clear_cookies()
+    set_hidden(False)
+    page.get_by_text("cannot be kept up to date").wait_for()
+
+
+@pytest.mark.parametrize("scripts", [False, True])
+def test_enter_saves_in_the_rows_fields_and_sends_in_an_events(page):
+    order = Order.objects.create(state="fulfilment.packing")
+    page.goto(url(order))
+    page.get_by_label("Note").fill("first")
+    page.get_by_label("Note").press("Enter")
+    assert "changed successfully" in message(page)
+
+    page.goto(url(order))
+    open_form(page, "Ship").get_by_label("Tracking").fill("1Z")
+    page.get_by_role("button", name="Save and continue editing").click()
+    assert "“Ship” was not sent" in message(page)
+    with page.expect_navigation():
+        page.locator("details[open]").get_by_label("Tracking").press("Enter")
+    assert (state(order), order.note, order.tracking) == ("fulfilment.shipped", "first", "1Z")
+
+
+@pytest.mark.parametrize("scripts", [False, True])
+def test_older_steps_hide_neither_typing_nor_the_next_error(page, scripts):
+    order = Order.objects.create(state="fulfilment.packing")
+    for event in ["hold", "release"] * 6:
+        order.send(event)
+    page.set_viewport_size({"width": 390, "height": 600})
+    page.goto(url(order))
+    page.get_by_label("Note").fill("typed")
+    page.get_by_role("link", name="Older").click()
+    expect(page.locator(".statekit-history").get_by_text("Created")).to_be_in_viewport()
+    assert page.get_by_label("Note").input_value() == ("typed" if scripts else "")
+    open_form(page, "Ship").get_by_role("button", name="Ship").click()
+    expect(page.get_by_text("Please correct its form.")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("scripts", [False, True])
+def test_force_shows_its_consequences_and_takes_a_double_click(page, scripts):
+    order = Order.objects.create()
+    page.goto(url(order))
+    form = open_form(page, "Force")
+    form.get_by_label("State").select_option("charging")
+    shown = form.locator(".statekit-consequences").inner_text()
+    assert "Starts these calls: Charge card." in shown
+    assert ("Record tracking" in shown) == (not scripts)
+    form.get_by_label("Reason").fill("why")
+    form.get_by_role("button").dblclick()
+    assert message(page) == "“Force a state” was applied. It led to “Charging”."
+    assert (state(order), order.state_machine.version) == ("charging", 2)
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_diagram_and_pending_work_can_be_read(page, failed_job, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(url(Order.objects.get()))
+    diagram = page.get_by_role("img", name="Diagram of the states of “order”")
+    smallest = diagram.locator("text", has_text="invoke charge_card")
+    before = smallest.bounding_box()["height"]
+    assert before >= 11
+    page.get_by_text("Technical details").click()
+    for selector in ("html", ".statekit-panel"):
+        assert page.locator(selector).evaluate("box => box.scrollWidth <= box.clientWidth")
+    page.get_by_role("button", name="Enlarge").click()
+    assert smallest.bounding_box()["height"] > before
+    assert page.locator(".statekit-canvas").bounding_box()["width"] == width
+
+
+def test_buttons_look_like_buttons_in_a_theme_without_the_admins_colours(page):
+    page.route("**/admin/css/*", lambda route: route.abort())
+    page.goto(url(Order.objects.create()))
+    button = page.locator("summary", has_text="Checkout")
+    expect(button).to_have_css("background-color", "rgb(65, 118, 144)")
 
 
 def test_a_bulk_action(page):

@@ -8,6 +8,7 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
+from django.db.models.signals import post_save
 from django.test import Client
 
 from django_statekit import SYSTEM
@@ -34,7 +35,7 @@ def logged():
 
 def test_a_button_sends_its_payload_with_the_user_and_reason(admin_client, packing):
     page = press(admin_client, packing, "ship", {"payload-tracking": "1Z", "reason": "urgent"})
-    assert said(page) == "“Ship” was applied. The state is now “Shipped”."
+    assert said(page) == "“Ship” was applied. It led to “Shipped”."
     assert (state(packing), packing.tracking) == ("fulfilment.shipped", "1Z")
     entry = packing.state_machine.history().last()
     assert (entry.actor_label, entry.reason) == ("admin", "urgent")
@@ -96,7 +97,7 @@ def test_a_double_click_makes_one_transition_and_one_save(admin_client, packing)
     data = filled(admin_client, packing, "ship", {"payload-tracking": "1Z"})
     admin_client.post(url(packing), data, follow=True)
     second = admin_client.post(url(packing), data, follow=True)
-    assert said(second) == "“Ship” was applied. The state is now “Shipped”."
+    assert said(second) == "“Ship” was applied. It led to “Shipped”."
     # Saving the form again would blank the field that the action filled in.
     assert (events(packing), packing.tracking) == (["ship"], "1Z")
 
@@ -180,6 +181,45 @@ def test_a_plain_save_sends_nothing(admin_client, packing):
     data = inputs(admin_client.get(url(packing))) | {"note": "x", "_save": "enter"}
     assert "changed successfully" in said(admin_client.post(url(packing), data, follow=True))
     assert (events(packing), packing.note) == ([], "x")
+
+
+def test_a_button_on_an_unedited_form_saves_only_its_step(admin_client, packing):
+    saved = []
+
+    def receiver(instance, **kwargs):
+        saved.append(instance.state)
+
+    post_save.connect(receiver, Order)
+    press(admin_client, packing, "hold", site="custom")
+    post_save.disconnect(receiver, Order)
+    assert saved == ["on_hold"]
+
+
+@pytest.mark.parametrize(
+    ("event", "target", "entry"),
+    [
+        ("hold", "", "Sent “Hold”."),
+        ("statekit.force", "cart", "Forced to “Cart”."),
+        ("statekit.force", "fulfilment.delivered", "Forced to “Delivered”."),
+    ],
+)
+def test_a_double_click_says_one_thing_once(admin_client, packing, event, target, entry):
+    data = filled(admin_client, packing, event, {"state": target, "reason": "why"})
+    admin_client.post(url(packing), data)
+    page = admin_client.post(url(packing), data, follow=True)
+    assert (said(page).count("applied"), said(page).count("was applied")) == (1, 1)
+    assert (events(packing), logged()) == ([event], [entry])
+
+
+@pytest.mark.parametrize("other", [{"state": "on_hold"}, {"reason": "another"}])
+def test_another_force_from_the_same_page_is_no_double_click(admin_client, packing, other):
+    typed = {"state": "cart", "reason": "why"}
+    first, second = (
+        filled(admin_client, packing, "statekit.force", t) for t in (typed, typed | other)
+    )
+    admin_client.post(url(packing), first, follow=True)
+    assert "was not applied" in said(admin_client.post(url(packing), second))
+    assert state(packing) == "cart"
 
 
 def test_the_lists_filters_are_kept(admin_client, packing):

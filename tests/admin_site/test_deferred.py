@@ -10,5 +10,5 @@ def test_the_page_says_that_an_event_waits(admin_client, mount):
     row = mount(chart({"busy": busy, "paid": Final()}), Order).objects.create()
     page = press(admin_client, row, "pay")
     assert said(page).startswith("“Pay” was deferred.")
-    assert "Deferred until a later state: Pay" in text(page)
+    assert "Pay Deferred until a state can take it Sent by admin." in text(page, "statekit-state")
     assert "Pay (deferred)" in text(page)

@@ -7,6 +7,7 @@ from django.urls import path
 
 from django_statekit.admin import JobAdmin, StateMachineAdminMixin
 from django_statekit.models import Job
+from tests.children.models import Parcel, Truck
 from tests.models import models as other_models
 
 from .models import Clause, Contract, Document, Line, Order, Party, Seat, Voucher
@@ -117,7 +118,7 @@ class SeatAdmin(BareAdmin):
 
 
 bare = admin.AdminSite(name="bare")
-bare.register([Order, Document, Voucher], BareAdmin)
+bare.register([Order, Document, Voucher, Truck, Parcel], BareAdmin)
 bare.register(Seat, SeatAdmin)
 bare.register(Contract, ContractAdmin)
 bare.register(Party, PartyAdmin)

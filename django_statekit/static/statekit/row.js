@@ -136,5 +136,5 @@ document.addEventListener("DOMContentLoaded", () => {
     centreActiveState(canvas);
   }
   showConsequences();
-  pollIn(1);
+  pollIn(0.5);
 });
