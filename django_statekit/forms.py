@@ -142,7 +142,7 @@ def _field(part: Schema) -> forms.Field:
         by_text = {str(value): value for value in values if value is not None}
         choices = [BLANK, *((text, text) for text in by_text)]
         return forms.TypedChoiceField(
-            choices=choices, coerce=by_text.__getitem__, empty_value=None, **options
+            choices=choices, coerce=lambda text: by_text.get(str(text)), empty_value=None, **options
         )
     if part.get("type") == "boolean":
         options["required"] = False

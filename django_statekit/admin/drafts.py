@@ -7,6 +7,7 @@ from django.http import HttpRequest, QueryDict
 from django_statekit.facade import machines_of
 
 from .buttons import Button, buttons_of
+from .shown import inputs_showing
 
 _KEPT = "statekit_drafts"
 
@@ -14,7 +15,17 @@ _KEPT = "statekit_drafts"
 def drafted(data: QueryDict, model: type[Model]) -> list[Button]:
     buttons = (button for bound in machines_of(model) for button in buttons_of(bound))
     shown = (button for button in buttons if f"{button.name}-reason" in data)
-    return [button for button in shown if button.form(data).has_changed()]
+    return [button for button in shown if _is_typed_in(button, data)]
+
+
+def _is_typed_in(button: Button, data: QueryDict) -> bool:
+    """A browser may reword a default, and an input may be unable to show one. Neither is typing."""
+    untouched = button.form()
+    for name in button.form(data).changed_data:
+        field = untouched[name]
+        if data.getlist(field.html_name) != inputs_showing(field.field.widget, field.value())[""]:
+            return True
+    return False
 
 
 def keep(request: HttpRequest, buttons: list[Button]) -> None:

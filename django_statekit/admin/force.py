@@ -1,6 +1,6 @@
 """The form that forces a state, and what each choice would skip, stop and start."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from django import forms
@@ -10,6 +10,7 @@ from django.utils.translation import gettext_lazy as _
 from django_statekit.charts.configuration import Configuration
 from django_statekit.charts.force_preview import Preview, previews
 from django_statekit.charts.names import humanize
+from django_statekit.charts.nodes import Timer
 from django_statekit.forms import BLANK, ReasonForm
 from django_statekit.machine import Machine
 
@@ -41,35 +42,35 @@ def consequences(machine: Machine, source: Configuration | None) -> list[dict[st
 
 
 def _lines(preview: Preview) -> Iterator[str]:
-    unnamed = gettext("one with no name")
-    actions = (labels.function_label(action) or unnamed for action in preview.actions)
-    guards = (labels.function_label(guard) or unnamed for guard in preview.guards)
-    undone = (call for call in preview.stopped if call.definition.compensate)
-    timers = (f"{labels.timer_label(t)} ({labels.delay_label(t)})" for t in preview.timers)
-    lines = [
-        (gettext("Skips these actions: %s."), actions, gettext("Skips no action.")),
-        (gettext("Skips these checks: %s."), guards, ""),
-        (gettext("Skips these calls: %s."), map(labels.call_label, preview.bypassed), ""),
-        (gettext("Stops: %s."), map(labels.call_label, preview.stopped), ""),
-        (gettext("May then run: %s."), map(labels.compensation_label, undone), ""),
-        (
-            gettext("Starts these calls: %s."),
-            map(labels.call_label, preview.calls),
-            gettext("Starts no call."),
-        ),
-        (gettext("Starts these timers: %s."), timers, ""),
-        (gettext("Waits for: %s."), (humanize(join.label) for join in preview.joins), ""),
-    ]
-    for text, names, otherwise in lines:
-        if listed := _listed(names):
-            yield text % listed
-        elif otherwise:
-            yield otherwise
+    call = labels.call_label
+    undone = [each for each in preview.stopped if each.definition.compensate]
+    if not preview.actions:
+        yield gettext("Skips no action.")
+    yield from _line(gettext("Skips these actions: %s."), preview.actions, _function)
+    yield from _line(gettext("Skips these checks: %s."), preview.guards, _function)
+    yield from _line(gettext("Skips these calls: %s."), preview.bypassed, call)
+    yield from _line(gettext("Stops: %s."), preview.stopped, call)
+    yield from _line(gettext("May then run: %s."), undone, labels.compensation_label)
+    if not preview.calls:
+        yield gettext("Starts no call.")
+    yield from _line(gettext("Starts these calls: %s."), preview.calls, call)
+    yield from _line(gettext("Starts these timers: %s."), preview.timers, _timer)
+    yield from _line(gettext("Waits for: %s."), preview.joins, lambda join: humanize(join.label))
     if preview.moves_on:
         yield gettext("It may then move on by itself, running the actions and calls on that way.")
 
 
-def _listed(names: Iterable[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    more = [gettext("and %d more") % (len(unique) - _NAMED)] if len(unique) > _NAMED else []
-    return ", ".join(unique[:_NAMED] + more)
+def _line(text: str, items: Sequence[Any], label: Callable[[Any], str]) -> Iterator[str]:
+    names = [label(item) for item in items[:_NAMED]]
+    if len(items) > _NAMED:
+        names.append(gettext("and %d more") % (len(items) - _NAMED))
+    if names:
+        yield text % ", ".join(names)
+
+
+def _function(function: Any) -> str:
+    return labels.function_label(function) or gettext("one with no name")
+
+
+def _timer(timer: Timer) -> str:
+    return f"{labels.timer_label(timer)} ({labels.delay_label(timer)})"

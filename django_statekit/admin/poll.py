@@ -22,10 +22,11 @@ def poll(admin: "ModelAdmin[Any]", request: HttpRequest, object_id: str) -> Http
         raise PermissionDenied
     if row is None:
         raise Http404
+    model: type[Model] = admin.model
     query = request.GET.copy()
     held = QueryDict(query.pop(POLL)[-1])
     forms = Forms(held.getlist("in_use"))
-    panels = [Panel(admin, request, bound, row, forms, query) for bound in machines_of(admin.model)]
+    panels = [Panel(admin, request, bound, row, forms, query) for bound in machines_of(model)]
     context = {
         "original": row,
         "has_change_permission": admin.has_change_permission(request, row),

@@ -49,7 +49,8 @@ def submission_of(request: HttpRequest) -> "Submission | None":
 
 def button_in(editing: Editing) -> Button | None:
     """The button that was pressed, or the one in whose form Enter was."""
-    data, model = editing.request.POST, editing.admin.model
+    data = editing.request.POST
+    model: type[Model] = editing.admin.model
     if PRESSED in data:
         buttons = (button for bound in machines_of(model) for button in buttons_of(bound))
         if pressed := next((button for button in buttons if button.name == data[PRESSED]), None):

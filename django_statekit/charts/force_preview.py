@@ -1,7 +1,7 @@
 """What forcing a state would leave out and set off, found without running any user code."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Preview(NamedTuple):
     moves_on: bool
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def previews(family: Configurations, source: Configuration | None) -> dict[Node, Preview]:
     """For each state. With no `source`, the row counts as already standing in that state."""
     chart = family.chart
@@ -50,15 +50,16 @@ def _preview(source: Configuration, goal: Node, entered: Entered) -> Preview:
     left = [node for node in reversed(source.nodes) if node not in staying]
     started = [node for node in target.nodes if node not in staying]
     ways = [] if goal in source.nodes else _ways(source.nodes, goal, entered)
-    passed = dict.fromkeys(t.source for t in ways if t.source not in (*source.nodes, *started))
+    ends = {*source.nodes, *started}
+    passed = dict.fromkeys(each.source for each in ways if each.source not in ends)
     actions = [action for node in left if not source.done for action in node.exit]
     actions += (action for transition in ways for action in transition.actions)
     actions += (action for node in passed for action in (*node.entry, *node.exit))
     actions += (action for node in started for action in node.entry)
     working = [] if target.done else started
     return Preview(
-        actions,
-        [transition.guard for transition in ways if transition.guard],
+        _once_each(actions),
+        _once_each(transition.guard for transition in ways if transition.guard),
         [call for node in passed for call in node.invocations],
         [call for node in (source.nodes if target.done else left) for call in node.invocations],
         [call for node in working for call in node.invocations],
@@ -66,6 +67,10 @@ def _preview(source: Configuration, goal: Node, entered: Entered) -> Preview:
         [join for node in working for join in node.joins],
         target.has_always or any(node.kind == "final" for node in working),
     )
+
+
+def _once_each(functions: Iterable[Action]) -> list[Action]:
+    return list({id(function): function for function in functions}.values())
 
 
 def _ways(active: Collection[Node], goal: Node, entered: Entered) -> list[Transition]:

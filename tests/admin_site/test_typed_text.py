@@ -1,6 +1,13 @@
 """What is typed in an event's form is sent or kept."""
 
+from datetime import UTC, datetime
+from typing import Literal
+
 import pytest
+from pydantic import BaseModel, SecretStr
+
+from django_statekit import Event, State, To
+from tests.charts.helpers import chart
 
 from .models import Document, Order
 from .pages import buttons, filled, inputs, press, said, state, text, url
@@ -29,6 +36,21 @@ def test_saving_the_row_keeps_it(admin_client, packing, button):
         "x",
     )
     assert inputs(admin_client.get(url(packing)))[TRACKING] == [""]
+
+
+class Letter(BaseModel):
+    copies: Literal[1, 2] = 1
+    body: str = " Dear\ncustomer"
+    pin: SecretStr = SecretStr("0000")
+    at: datetime = datetime(2030, 1, 2, 3, 4, tzinfo=UTC)
+
+
+def test_defaults_are_not_taken_for_typing(admin_client, mount):
+    machine = chart({"open": State(on={"write": To()})}, events={"write": Event(payload=Letter)})
+    order = mount(machine, Order).objects.create()
+    reworded = {"state:write:-payload-at": "2030-01-02T03:04", "_continue": "Save"}
+    assert "not sent" not in said(post(admin_client, order, reworded))
+    assert "not sent" in said(post(admin_client, order, {"state:write:-payload-copies": "2"}))
 
 
 def test_a_save_that_fails_keeps_it_without_calling_it_incomplete(admin_client, packing):
