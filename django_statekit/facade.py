@@ -4,6 +4,7 @@ from .db import clock
 from .db.querysets import all_rows, key_chunks, write_database
 from .db.transaction import check_deferred_constraints
 from .jobs.databases import candidate_databases, is_served
+from .jobs.limits import paused_names
 from .jobs.manual_actions import RETRIED, JobRefused, discard_job, retry_job
 from .lifecycle.steps import DISCARDED
 from .maintenance.doctor import stuck
@@ -56,6 +57,7 @@ __all__ = [
     "machines_on",
     "outside_transaction",
     "own_data",
+    "paused_names",
     "public_events",
     "relation_of",
     "retry_job",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from django.contrib.admin import AdminSite
@@ -15,7 +16,13 @@ from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
 from django_statekit.charts.errors import ChartError, Stranded
-from django_statekit.facade import Relation, machine_by_label, relation_of, write_database
+from django_statekit.facade import (
+    Relation,
+    machine_by_label,
+    paused_names,
+    relation_of,
+    write_database,
+)
 from django_statekit.lifecycle.functions import Missing, find_function
 from django_statekit.lifecycle.rules import STEP_RETRY
 from django_statekit.machine import Machine
@@ -62,12 +69,14 @@ def job_status(machine: Machine, job: Job, now: datetime) -> str:
         return _retrying(job.step_failures + 1, STEP_RETRY.attempts, error)
     if job.status == Job.Status.WAITING:
         return _("Waiting for earlier work")
+    if job.status == Job.Status.LIMITED:
+        return _("Waiting for its turn under the limit “%s”") % ", ".join(job.limits)
     is_running = job.status == Job.Status.RUNNING
     if job.lane == Job.Lane.CALLS and job.attempts > is_running:
         return _retrying(job.attempts + (not is_running), _most_attempts(machine, job), error)
     if is_running:
         return _("Running")
-    wait = (job.due_at - now).total_seconds() if job.due_at else 0
+    wait = (job.due_since - now).total_seconds() if job.due_since else 0
     if job.kind == Job.Kind.TIMER:
         return _in(wait)
     if job.lane == Job.Lane.STEPS:
@@ -114,13 +123,15 @@ class PendingWork:
         work.is_trouble = needs_attention(job, self.now)
         if self._admin_of(Job):
             work.url = admin_url(self.site, Job, "change", job.pk)
-        if job.status == Job.Status.PENDING and job.due_at:
-            work.time = formatting.moment(job.due_at)
+        if job.status == Job.Status.PENDING and job.due_since:
+            work.time = formatting.moment(job.due_since)
         if job.step_failures or job.attempts > bool(job.token) or job.status == Job.Status.FAILED:
             work.error = job.last_error
         work.notes += self._notes(job, work)
         if job.kind == Job.Kind.MESSAGE:
             self._add_recipient(job, work)
+        if job.status == Job.Status.LIMITED:
+            self._add_limit(job, work)
         if job.kind == Job.Kind.JOIN:
             with suppress(KeyError, ChartError):  # The job is then parked, and says why.
                 self._add_children(job, work)
@@ -138,13 +149,25 @@ class PendingWork:
             yield _("It is no longer wanted.")
             if job.data["compensates"]:
                 yield _("If it goes through, “%s” follows.") % labels.compensation_label(call)
-        if job.due_at is None or job.status == Job.Status.PARKED:
+        if job.due_since is None or job.status == Job.Status.PARKED:
             return
-        wait = (job.due_at - self.now).total_seconds()
+        wait = (job.due_since - self.now).total_seconds()
         if work.is_trouble:
             yield _("%s overdue. Is a worker running?") % formatting.duration(-wait)
         elif work.error and job.status == Job.Status.PENDING and wait > 0:
             yield _("Next attempt %s.") % _in(wait)
+
+    @cached_property
+    def _paused(self) -> set[str]:
+        return paused_names(self.db)
+
+    def _add_limit(self, job: Job, work: Work) -> None:
+        if paused := sorted(self._paused.intersection(job.limits)):
+            work.status = _("Paused, with every call under the limit “%s”") % ", ".join(paused)
+        if work.url:
+            query = urlencode({"show": "limited", "database": self.db})
+            url = f"{admin_url(self.site, Job, 'changelist')}?{query}"
+            work.links.append(Link(_("All jobs that wait on a limit"), url))
 
     def _recipients(self) -> dict[tuple[str, str], Link]:
         """Of the messages, by machine and key, with one query for each kind of row."""

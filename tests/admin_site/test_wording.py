@@ -1,5 +1,7 @@
 """Pending work, the timeline and Force's preview, in the words of support staff."""
 
+import html
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,6 +12,8 @@ from django.utils import timezone
 from django_statekit import Final, Invoke, Parallel, State, To
 from django_statekit.admin import formatting
 from django_statekit.admin.force import consequences
+from django_statekit.jobs.limits import pause
+from django_statekit.middleware import Limit
 from django_statekit.retry import Constant, Permanent, Retry
 from tests.charts.helpers import chart
 from tests.children.models import Parcel, Truck
@@ -127,6 +131,16 @@ def test_only_real_lateness_is_called_overdue(paying, lag, work):
     assert "overdue" not in work(order)
     lag(timedelta(minutes=5))
     assert "5 min overdue. Is a worker running?" in work(order)
+
+
+def test_a_call_that_waits_on_a_limit(admin_client, paying, clock, work):
+    _, second = (paying(middleware=[Limit("gateway", rate=(1, 60))]) for _ in range(2))
+    clock.advance(0)
+    assert "Card payment Waiting for its turn under the limit “gateway”" in work(second)
+    listing = re.search(r'href="([^"]*show=limited[^"]*)"', admin_client.get(url(second)).text)[1]
+    assert admin_client.get(html.unescape(listing)).context["cl"].result_count == 1
+    pause("default", "gateway")
+    assert "Paused, with every call under the limit “gateway”" in work(second)
 
 
 def test_jobs_and_history_that_the_chart_has_lost(paying, mount, clock, work, timeline):
