@@ -1,4 +1,4 @@
-"""What a row adds to the events that its states defer. `write_step` releases them."""
+"""What a row adds to the events that its states defer. `releasing` applies them."""
 
 from collections.abc import Callable
 from datetime import datetime

@@ -27,12 +27,13 @@ from django_statekit.tables import Entry, Job
 from .access import NOBODY
 from .baseline import set_baseline
 from .bound_machine import BoundMachine, machines_of
+from .entries import Cause
 from .joins import join_jobs
 from .locked_row import LockedRow, run_or_queue
 from .new_jobs import new_job
 from .state_data import own_data
 from .timers_and_results import restore_timer_jobs
-from .write_step import Cause, fit_to_chart, write_step
+from .write_step import fit_to_chart, write_step
 
 
 def save_table(instance: Model, save: Save, table: type[Model], db: str, names: Names) -> bool:

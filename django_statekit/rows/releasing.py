@@ -1,0 +1,85 @@
+"""Applying a row's deferred events, in the commit of the step that frees them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from django.core.exceptions import ObjectDoesNotExist
+
+from django_statekit.charts.machine import DROPPED
+from django_statekit.charts.snapshot import Result, Snapshot
+from django_statekit.tables import Entry
+
+from . import deferred_events
+from .baseline import changed_fields
+from .bound_machine import BoundMachine
+from .entries import Cause
+from .locked_row import LockedRow
+from .write_record import write_record
+
+# A step releases events and each of those is a step, so the writer is passed in.
+StepWriter = Callable[[LockedRow, BoundMachine, Result, Cause], Entry]
+
+
+def release(row: LockedRow, bound: BoundMachine, write_step: StepWriter) -> None:
+    """Apply the events that no state defers any longer, each as a step of its own."""
+    if bound in row.releasing:
+        return
+    # What a released event sends to its own row stands or falls with it. Earlier sends wait.
+    outer = row.releasing, row.queued, row.draining
+    row.releasing, row.queued, row.draining = (*row.releasing, bound), [], False
+    try:
+        with suppress(_RowDeleted):
+            release_one = partial(_release_or_fail, row, bound, write_step)
+            bound.machine.release_all(lambda: row.record(bound).snapshot, release_one)
+    finally:
+        row.releasing, row.queued, row.draining = outer
+
+
+class _RowDeleted(Exception):
+    """An action has deleted the row, and its deferred events with it."""
+
+
+def _release_or_fail(
+    row: LockedRow, bound: BoundMachine, write_step: StepWriter, index: int
+) -> bool:
+    if row.instance.pk is None:
+        raise _RowDeleted
+    try:
+        row.reload_if_stale()
+    except ObjectDoesNotExist:
+        raise _RowDeleted from None
+    try:
+        with row.savepoint():
+            return _release(row, bound, write_step, index)
+    except Exception as error:
+        if row.is_lost():
+            raise
+        row.queued.clear()
+        snapshot = row.record(bound).snapshot
+        deferred_events.add_failed_job(row, bound, snapshot.deferred[index], error)
+        store_deferred(row, bound, snapshot.without_deferred(index))
+        return True
+
+
+def _release(row: LockedRow, bound: BoundMachine, write_step: StepWriter, index: int) -> bool:
+    snapshot = row.record(bound).snapshot
+    event, payload, sender, reason, _ = snapshot.deferred[index]
+    actor = deferred_events.find_actor(row, sender)
+    result = bound.machine.release(snapshot, index, row.instance, actor, row.now)
+    if not (result and result.handled) and changed_fields(row.instance):
+        row.reload()  # A guard that refuses leaves no edit behind.
+    if result is None:
+        return False
+    cause = Cause(event, sender, payload, reason)
+    if refusal := result.refusal:
+        dropped = {"event": event, "payload": payload, "code": refusal.code}
+        cause = Cause(DROPPED, sender, dropped, str(refusal))
+    write_step(row, bound, result, cause)
+    return True
+
+
+def store_deferred(row: LockedRow, bound: BoundMachine, snapshot: Snapshot) -> None:
+    """Write a change that moves an event between the row and a job, which is no step."""
+    write_record(row, bound, replace(row.record(bound), snapshot=snapshot), is_transition=False)
