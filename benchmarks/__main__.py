@@ -18,6 +18,14 @@ BENCHMARKS = {
     "send-sqlite": ("sends.one_send", "sqlite"),
     "processes": ("sends.many_processes", "postgresql"),
     "bulk": ("many_rows.bulk", "postgresql"),
+    "bulk-mariadb": ("many_rows.bulk_elsewhere", "mariadb"),
+    "bulk-sqlite": ("many_rows.bulk_elsewhere", "sqlite"),
+    "bulk-create": ("many_rows.bulk_create", "postgresql"),
+    "sentry": ("real_site.sentry", "postgresql"),
+    "receiver": ("real_site.receiver", "postgresql"),
+    "opentelemetry": ("real_site.opentelemetry", "postgresql"),
+    "simple-history": ("real_site.simple_history", "postgresql"),
+    "network": ("real_site.network", "postgresql"),
     "bulk-harder": ("many_rows.harder_bulk", "postgresql"),
     "timers": ("workers.timers", "postgresql"),
     "lateness": ("workers.lateness", "postgresql"),
@@ -45,6 +53,7 @@ def run(name):
         runpy.run_module("benchmarks.in_memory", run_name="__main__")
         return
     function, os.environ["BENCH_DATABASE"] = BENCHMARKS[name]
+    os.environ["BENCH_NAME"] = name
     os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
     from django.conf import settings
     from django.db import connection

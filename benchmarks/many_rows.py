@@ -5,18 +5,18 @@ from contextlib import nullcontext
 from functools import partial
 
 from django.contrib.auth.models import User
-from django.db import transaction
+from django.db import connection, transaction
 
 from .app import fsm
 from .app.models import Dossier, FsmOrder, Order, PlainDossier, PlainOrder
 from .harness import analyze, empty_tables, interleave, report, require, scaled, timed
-from .sends import make, next_price, receiving_saves
+from .sends import make, next_price
 
 
-def beside_a_loop(rows, send_all, send_one, rounds, failures=0):
+def beside_a_loop(rows, send_all, send_one, rounds, failures=0, looped=3000):
     """Milliseconds a row."""
     empty_tables()
-    looped = make(FsmOrder, scaled(3000))
+    looped = make(FsmOrder, scaled(looped))
     for _ in range(10):
         make(Order, rows // 10)
 
@@ -49,6 +49,20 @@ def bulk():
         print(f"QuerySet.send, {share:,} rows: peak memory {peak:.1f} MiB", flush=True)
 
 
+def bulk_elsewhere():
+    report(f"Bulk on {connection.vendor}, per row", *beside_a_loop(scaled(20_000), *FLIPS, 3))
+
+
+def bulk_create():
+    def sample(model):
+        empty_tables()
+        return timed(make, model, rows)
+
+    rows = scaled(100_000)
+    times = interleave({"ours": partial(sample, Order), "fsm": partial(sample, FsmOrder)}, 1)
+    report(f"bulk_create, {rows:,} rows", times["ours"], "fsm, no history", times["fsm"], "s")
+
+
 def harder_bulk():
     rows, user = scaled(10_000), User.objects.create(username="ada")
     reprices = (
@@ -56,13 +70,11 @@ def harder_bulk():
         lambda pk: fsm.send(pk, "reprice", total=next_price(), by=user, description="A sale"),
     )
     risks = (lambda rows: rows.send("risk"), FLIPS[1])
-    for work, senders, setting, failures in [
-        ("Bulk, with payload, actor, guard and action", reprices, nullcontext, 0),
-        ("Bulk, with one row in 500 raising", risks, nullcontext, rows // 500 + 1),
-        ("Bulk, with a post_save receiver", FLIPS, receiving_saves, 0),
+    for work, senders, failures in [
+        ("Bulk, with payload, actor, guard and action", reprices, 0),
+        ("Bulk, with one row in 500 raising", risks, rows // 500 + 1),
     ]:
-        with setting():
-            report(work, *beside_a_loop(rows, *senders, 3, failures))
+        report(work, *beside_a_loop(rows, *senders, 3, failures))
 
 
 def beside_plain_models():

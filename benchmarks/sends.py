@@ -123,8 +123,6 @@ def harder_sends():
     beside_fsm("Fetching the row first", lambda row: Order.objects.get(pk=row.pk).send("flip"))
     with override_settings(STATEKIT={"JOIN_STATEMENTS": False}):
         beside_fsm("Without joined statements")
-    with receiving_saves():
-        beside_fsm("With a post_save receiver")
 
 
 def many_processes():

@@ -1,5 +1,6 @@
 """The same order in each library: "flip" moves it between a and b."""
 
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -214,3 +215,10 @@ class LoneParcel(StateMachineMixin, models.Model):
 
     state = StateField(parcel_machine)
     consignment = models.IntegerField(default=1, db_index=True)
+
+
+if os.environ.get("BENCH_NAME") == "simple-history":
+    from simple_history import register
+
+    for model in (Order, FsmOrder):
+        register(model, history_user_id_field=models.IntegerField(null=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from django.db.models import Model, QuerySet
 from django.db.models.signals import post_save, pre_save
@@ -16,6 +16,8 @@ Save = Callable[[Names], bool]
 """Updates or inserts one table's part of a row, given `update_fields`. True if it updated."""
 Update = Callable[[QuerySet[Any], dict[AnyField, Any]], Any]
 """Sets fields on the instance's row among these rows. The result is false if it was not there."""
+
+UPDATED: Any = [()]  # what an `Update` returns for a row that it found
 
 _SAVE_METHODS = ("save", "save_base", "_save_table", "_do_update")
 
@@ -98,16 +100,15 @@ def self_setting_fields(model: type[Model]) -> list[AnyField]:
     ]
 
 
-def is_save_observed(model: type[Model]) -> bool:
-    """Whether anything could tell a compiled UPDATE from a call to `save()`."""
-    return bool(
-        pre_save.has_listeners(model)
-        or post_save.has_listeners(model)
-        or overrides(model, _SAVE_METHODS)
-        or self_setting_fields(model)
-        or is_patched(Model, *_SAVE_METHODS)
-        or may_cache_queries()
-    )
+def save_observers(model: type[Model]) -> Literal["none", "receivers", "wrappers"]:
+    """What could tell a compiled UPDATE from a call to `save()`.
+
+    Receivers and fields come before or after the UPDATE. Wrappers are around it, and see its errors.
+    """
+    if overrides(model, _SAVE_METHODS) or is_patched(Model, *_SAVE_METHODS) or may_cache_queries():
+        return "wrappers"
+    is_heard = pre_save.has_listeners(model) or post_save.has_listeners(model)
+    return "receivers" if is_heard or self_setting_fields(model) else "none"
 
 
 def may_cache_queries() -> bool:

@@ -23,7 +23,7 @@ def _is_as_assumed(connection: BaseDatabaseWrapper) -> bool:
     return (
         is_tested_django()
         and not is_patched(Atomic, "__enter__", "__exit__")
-        and not is_patched(connection, "commit", "_commit", "savepoint", "set_autocommit")
+        and not is_patched(connection, "savepoint", "savepoint_commit", "set_autocommit")
     )
 
 
@@ -69,6 +69,7 @@ class Transaction(Atomic):
         # Each is emptied once it has been sent.
         self.opening = ""
         self.closing: tuple[str, ...] = ()
+        self.closes_alone = False
 
     def __enter__(self) -> None:
         connection = self.connection
@@ -79,6 +80,8 @@ class Transaction(Atomic):
             connection.in_atomic_block = connection.commit_on_exit = True
             connection.autocommit = connection.needs_rollback = False
             self.opening, self.closing = sender.begin, sender.commit
+            # A tracer that has patched these, as Sentry does, must see the commit.
+            self.closes_alone = is_patched(connection, "commit", "_commit")
         elif sender and connection.in_atomic_block and not connection.needs_rollback:
             name = _Savepoint(f"statekit_{len(connection.savepoint_ids)}")
             connection.savepoint_ids.append(name)
@@ -134,7 +137,7 @@ def write(
     """Run statements that do not depend on each other. `last` may close the `Transaction`."""
     block = connection.atomic_blocks[-1] if connection.atomic_blocks else None
     together = list(chain.from_iterable(parameters))
-    if last and isinstance(block, Transaction) and block.sender:
+    if last and isinstance(block, Transaction) and block.sender and not block.closes_alone:
         if block.sender.can_cancel:
             block.sender.send((*statements, *block.closing), together)
         else:

@@ -105,7 +105,7 @@ class Batch:
         return [progress.put_off]
 
     def _run_locked(self, keys: Sequence[Any], progress: _Progress) -> dict[Any, object]:
-        writes, queries = PendingWrites(self.db), 0
+        writes = PendingWrites(self.db)
         found, locked_at = lock_rows(self.db, self.bound, self.model, keys, self.lock)
         self.watcher.locked(keys)
         now = clock.running_from(locked_at)
@@ -114,17 +114,9 @@ class Batch:
         keys = self.prepare(list(instances)) if instances else []
         jobs = self._lock_jobs(keys)
 
-        def flush_first(execute: Callable[..., Any], *query: Any) -> Any:
-            # A guard or action that queries must see the rows before its own as they now are.
-            nonlocal queries
-            if not writes.is_own_query:
-                writes.flush()
-                queries += 1
-            return execute(*query)
-
         outcomes, is_cached = {}, may_cache_queries()
         stop_at = time.monotonic() + LONGEST_HOLD
-        with writes.connection.execute_wrapper(flush_first):
+        with writes.flushing_first():
             for number, key in enumerate(keys):
                 if number and time.monotonic() > stop_at:
                     progress.put_off = keys[number:]
@@ -133,16 +125,16 @@ class Batch:
                 row = LockedRow(self.bound, key, instances.pop(key), now(), writes)
                 row.jobs = jobs.pop(key, {})
                 if is_cached:
-                    writes.flush()  # A cached answer would never reach `flush_first`.
-                if queries and not self._read_again(row):
+                    writes.flush()  # A cached answer would not cause a flush.
+                if writes.project_queries and not self._read_again(row):
                     continue
-                before = (queries, callback_count(writes.connection))
+                before = _traces(writes)
                 try:
                     outcomes[key] = self._work_or_queue(row)
                 except LastStepUndone as undone:
                     outcomes[key] = undone.error
                 except EventRefused as refusal:
-                    if row.stepped or before != (queries, callback_count(writes.connection)):
+                    if row.stepped or before != _traces(writes):
                         raise
                     outcomes[key] = refusal.with_traceback(None)
         progress.started.clear()
@@ -171,6 +163,11 @@ class Batch:
             return None
         with row:
             return self.work(row)
+
+
+def _traces(writes: PendingWrites) -> tuple[int, int]:
+    """Changes when the project's code does something that only a rollback would undo."""
+    return writes.project_queries, callback_count(writes.connection)
 
 
 def _parts(keys: Sequence[Any], started: list[Any], *, singly: bool) -> list[Sequence[Any]]:

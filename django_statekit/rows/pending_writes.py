@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -12,7 +12,7 @@ from django.db.models import Model
 from django.dispatch import Signal
 
 from django_statekit.db import write_sql
-from django_statekit.db.save_hooks import is_save_observed
+from django_statekit.db.save_hooks import save_observers
 from django_statekit.logs import log_error
 from django_statekit.tables import Entry, FittedChart, Job
 
@@ -37,7 +37,8 @@ class PendingWrites:
         self.connection = connections[db]
         self.is_own_query = False  # as against one of a guard, action or receiver
         self.charts: dict[str, FittedChart] = {}  # see `last_migrate`
-        self._observed: dict[type[Model], bool] = {}
+        self.project_queries = 0
+        self._observers: dict[type[Model], str] = {}
         self.clear()
 
     def clear(self) -> None:
@@ -49,11 +50,11 @@ class PendingWrites:
         self._wakes: set[Wake] = set()
         self._callbacks: list[Callable[[], object]] = []
 
-    def is_save_observed(self, model: type[Model]) -> bool:
+    def save_observers(self, model: type[Model]) -> str:
         """Asked once for a whole batch."""
-        if model not in self._observed:
-            self._observed[model] = is_save_observed(model)
-        return self._observed[model]
+        if model not in self._observers:
+            self._observers[model] = save_observers(model)
+        return self._observers[model]
 
     def change(self, model: type[Model], key: Any, values: dict[str, Any]) -> None:
         self._changes.setdefault((model, key), {}).update(values)
@@ -93,6 +94,18 @@ class PendingWrites:
 
     def after_commit(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
+
+    def flushing_first(self) -> AbstractContextManager[None]:
+        """Inside this, a query of the project's sees every step so far, and is counted."""
+        if self._flush_and_execute in self.connection.execute_wrappers:
+            return nullcontext()
+        return self.connection.execute_wrapper(self._flush_and_execute)
+
+    def _flush_and_execute(self, execute: Callable[..., Any], *query: Any) -> Any:
+        if not self.is_own_query:
+            self.flush()
+            self.project_queries += 1
+        return execute(*query)
 
     @contextmanager
     def own_queries(self) -> Iterator[None]:

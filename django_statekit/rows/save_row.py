@@ -7,8 +7,9 @@ from typing import Any
 
 from django.db.models import Model, QuerySet
 
+from django_statekit.charts.values import IMMUTABLE
 from django_statekit.db.querysets import sources_of
-from django_statekit.db.save_hooks import Names, Update, take_related_keys
+from django_statekit.db.save_hooks import UPDATED, Names, Update, take_related_keys
 from django_statekit.db.select_sql import AnyField
 
 from .baseline import changed_fields, is_expression, is_in, note_stored
@@ -33,11 +34,29 @@ class StepSave:
         return self.names
 
     def update(self, update: Update, rows: QuerySet[Any], values: dict[AnyField, Any]) -> Any:
-        changed = changed_fields(self.row.instance)
+        instance, writes, bound = self.row.instance, self.row.writes, self.bound
+        changed = changed_fields(instance)
         wanted = {f: v for f, v in values.items() if f in changed or is_in(f, self.names)}
-        self.has_written_state |= self.bound.data_field in wanted
-        with self.row.writes.own_queries():
+        self.has_written_state |= bound.data_field in wanted
+        if self._can_wait(wanted):
+            writes.change(
+                bound.model, bound.key_of(instance), {f.name: v for f, v in wanted.items()}
+            )
+            return UPDATED
+        with writes.own_queries():
             return update(rows, wanted)
+
+    def _can_wait(self, values: dict[AnyField, Any]) -> bool:
+        """Whether the UPDATE can go with the step's other writes, or ahead of a receiver's query."""
+        model, data_field = type(self.row.instance), self.bound.data_field
+        return (
+            self.row.writes.save_observers(model) == "receivers"
+            and data_field in values
+            and _plain_fields(self.bound.model).issuperset(values)
+            and not _generated_fields(model)
+            # A receiver could go on to edit any other value in place.
+            and all(type(v) in IMMUTABLE or f is data_field for f, v in values.items())
+        )
 
 
 _saving: ContextVar[tuple[StepSave, ...]] = ContextVar("statekit_saving", default=())
@@ -83,7 +102,7 @@ def save_step(
     fields = list(dict.fromkeys(changed + _stamped_fields(model))) if is_save else []
     needs_orm = any(is_expression(attributes.get(field.attname)) for field in changed)
     needs_orm |= not _plain_fields(bound.model).issuperset(fields)
-    if is_save and (needs_orm or writes.is_save_observed(model)):
+    if is_save and (needs_orm or writes.save_observers(model) != "none"):
         row.is_stale = True
         is_written = _save(row, bound, [*columns, *(field.name for field in fields)])
     else:
@@ -120,11 +139,13 @@ def _generated_fields(model: type[Model]) -> list[AnyField]:
 
 def _save(row: LockedRow, bound: BoundMachine, names: list[str]) -> bool:
     """Call save(), and say whether it wrote the machine's columns."""
-    row.writes.flush()
+    if row.writes.save_observers(type(row.instance)) == "wrappers":
+        row.writes.flush()  # A cached answer would not cause a flush.
     step_save = StepSave(row, bound, frozenset(names))
     token = _saving.set((step_save, *_saving.get()))
     try:
-        row.instance.save(using=row.db, update_fields=names)
+        with row.writes.flushing_first():
+            row.instance.save(using=row.db, update_fields=names)
     finally:
         _saving.reset(token)
     return step_save.has_written_state

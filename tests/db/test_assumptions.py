@@ -66,7 +66,7 @@ def test_the_hooks_match_djangos_own_methods():
 
 
 def test_plain_django_does_not_count_as_patched():
-    assert not save_hooks.is_save_observed(Thing)
+    assert save_hooks.save_observers(Thing) == "none"
     assert not patches.is_patched(connections["default"], "cursor", "commit", "savepoint")
 
 

@@ -8,6 +8,7 @@ from django.db import models as django_models
 from django.db.models.signals import post_save, pre_save
 
 from django_statekit import Machine, State, To
+from django_statekit.models import Entry
 from tests.app.models import Thing
 from tests.helpers import events, fresh
 
@@ -119,3 +120,31 @@ def test_a_patch_on_djangos_model_class_sees_a_step(monkeypatch, method):
     monkeypatch.setattr(django_models.Model, method, patched)
     row.send("open")
     assert seen == ["open"]
+
+
+@pytest.mark.parametrize(
+    "send", [lambda: Ticket.objects.get().send("open"), lambda: Ticket.objects.all().send("open")]
+)
+def test_receivers_that_query_see_the_row_before_and_after_its_update(send):
+    def receiver(**kwargs):
+        seen.append((Ticket.objects.get().state, Entry.objects.count()))
+
+    seen = []
+    Ticket.objects.create()
+    for signal in (pre_save, post_save):
+        signal.connect(receiver, sender=Ticket)
+    send()
+    for signal in (pre_save, post_save):
+        signal.disconnect(receiver, sender=Ticket)
+    assert seen == [("new", 2), ("open", 2)]
+
+
+def test_what_a_receiver_edits_after_the_save_is_not_stored(mount):
+    def receiver(instance, **kwargs):
+        instance.extra["late"] = True
+
+    row = mount(on_go(lambda step: step.instance.extra.update(early=True))).objects.create()
+    post_save.connect(receiver, sender=Thing)
+    row.send("go")
+    post_save.disconnect(receiver, sender=Thing)
+    assert fresh(row).extra == {"early": True}

@@ -64,7 +64,7 @@ def test_a_save_made_stale_by_another_process_keeps_its_edit_and_the_state():
     ticket.note = "edited"
     ticket.save()
 
-    assert ticket.state == "new"
+    assert ticket.state == "used"
     assert Ticket.objects.values_list("state", "note").get() == ("used", "edited")
 
 
