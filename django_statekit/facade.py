@@ -1,11 +1,19 @@
 """All that the admin, REST and sockets use of rows and jobs, beyond `models`."""
 
 from .db import clock
-from .db.querysets import all_rows, key_chunks, write_database
+from .db.querysets import all_rows, chunks, for_writing, key_chunks, write_database
 from .db.transaction import check_deferred_constraints
 from .jobs.databases import candidate_databases, is_served
 from .jobs.limits import paused_names
-from .jobs.manual_actions import RETRIED, JobRefused, discard_job, retry_job
+from .jobs.manual_actions import (
+    RETRIED,
+    JobRefused,
+    discard_job,
+    job_id_of,
+    manual_entries,
+    retry_job,
+)
+from .jobs.worker import last_heartbeat
 from .lifecycle.steps import DISCARDED
 from .maintenance.doctor import stuck
 from .rows import access
@@ -19,7 +27,7 @@ from .rows.bound_machine import (
     machines_of,
     machines_on,
 )
-from .rows.bulk import BulkResult, send_to_all
+from .rows.bulk import send_in_chunks, send_to_all
 from .rows.locked_row import lock_keys
 from .rows.other_apps import field_pairs
 from .rows.relations import Relation, relation_of
@@ -32,7 +40,6 @@ __all__ = [
     "REASON_LENGTH",
     "RETRIED",
     "BoundMachine",
-    "BulkResult",
     "JobRefused",
     "Relation",
     "SendRequest",
@@ -43,18 +50,23 @@ __all__ = [
     "assigned_to",
     "candidate_databases",
     "check_deferred_constraints",
+    "chunks",
     "clock",
     "discard_job",
     "entry_time",
     "field_pairs",
     "fire_overdue_timers",
+    "for_writing",
     "is_served",
+    "job_id_of",
     "key_chunks",
+    "last_heartbeat",
     "lock_keys",
     "machine_by_label",
     "machine_of",
     "machines_of",
     "machines_on",
+    "manual_entries",
     "outside_transaction",
     "own_data",
     "paused_names",
@@ -62,6 +74,7 @@ __all__ = [
     "relation_of",
     "retry_job",
     "run_of",
+    "send_in_chunks",
     "send_to_all",
     "stuck",
     "wait_for_calls",

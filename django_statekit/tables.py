@@ -292,6 +292,28 @@ class FittedChart(models.Model):
         return self.machine
 
 
+class SelectionChunk(models.Model):
+    """Some of the rows that were selected for an action in the admin, with what became of them."""
+
+    id = models.UUIDField(primary_key=True, default=new_id)
+    selection = models.CharField(max_length=64)
+    number = models.PositiveIntegerField()
+    action = models.TextField()
+    click = models.CharField(max_length=64, blank=True)  # on the first: the request that confirmed
+    outcomes = models.JSONField()  # lists of a kind, a cause and keys
+    created_at = UTCField(db_index=True)
+    updated_at = UTCField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = (
+            models.UniqueConstraint(fields=["selection", "number"], name="statekit_selection"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.action}, part {self.number + 1}"
+
+
 class Heartbeat(models.Model):
     """One row: when this database's jobs were last looked through."""
 

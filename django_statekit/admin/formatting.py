@@ -12,26 +12,6 @@ from django.utils.translation import gettext as _
 from django_statekit.charts.names import humanize
 from django_statekit.machine import Machine
 from django_statekit.rejections import BROKEN_RULE, explain
-from django_statekit.tables import Job
-
-
-def job_name(job: Job) -> str:
-    """Without the path of the state that it belongs to."""
-    belongs_to_state = job.kind not in (Job.Kind.OUTPUT, Job.Kind.MESSAGE, Job.Kind.EVENT)
-    return job.name.split("|", 1)[-1] if belongs_to_state else job.name
-
-
-def job_due(job: Job, now: datetime) -> str:
-    if job.status == Job.Status.LIMITED and job.limits:
-        return _("when %s allows") % ", ".join(job.limits)
-    if job.due_at is None or (job.kind, job.status) == (Job.Kind.JOIN, Job.Status.WAITING):
-        return ""
-    seconds = ((job.due_since or job.due_at) - now).total_seconds()
-    if seconds < 0:
-        return _("%s overdue") % duration(-seconds)
-    if job.status == Job.Status.RUNNING:
-        return _("lease ends in %s") % duration(seconds)
-    return _("in %s") % duration(seconds)
 
 
 def first_line(text: str) -> str:

@@ -1,19 +1,17 @@
 """Jobs across all machines, with retry and discard."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from django.contrib import admin, messages
-from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
-from django.core.exceptions import ValidationError
 from django.db import router
-from django.db.models import Q, QuerySet
-from django.http import HttpRequest, HttpResponse
-from django.utils.html import format_html
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
+from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
 from django.utils.text import capfirst
 from django.utils.translation import gettext, ngettext
@@ -21,127 +19,110 @@ from django.utils.translation import gettext_lazy as _
 
 from django_statekit.charts.values import conceal, decode
 from django_statekit.facade import (
+    RETRIED,
     BoundMachine,
     JobRefused,
     access,
-    all_machines,
-    candidate_databases,
     clock,
     discard_job,
     is_served,
-    key_chunks,
     machine_by_label,
+    manual_entries,
     retry_job,
     run_of,
-    stuck,
 )
 from django_statekit.forms import ReasonForm
+from django_statekit.logs import log_error
 from django_statekit.presentation import may_view
-from django_statekit.tables import Job
+from django_statekit.tables import Entry, Job
 
-from . import formatting, pages
-from .bulk import SkippedRows
+from . import formatting, job_progress, labels, pages
+from .bulk import BulkAction, BulkActionsMixin
 from .counting import CappedCountMixin
+from .job_filters import (
+    ConditionFilter,
+    DatabaseFilter,
+    MachineFilter,
+    job_databases,
+    of_row_named,
+)
+from .selections import APPLIED, Outcome, Selection
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Job]
 else:
     _ModelAdmin = admin.ModelAdmin
 
-# A job that is only just due is on its way to a worker.
-_GRACE = timedelta(minutes=1)
-_STUCK = (Job.Status.FAILED, Job.Status.PARKED)
+
+class _JobAction(BulkAction):
+    allowed_permissions = ("operate",)
+    operation: Any
+
+    def form(self, data: QueryDict | None) -> ReasonForm:
+        return ReasonForm(data)
+
+    def apply(
+        self, admin: "JobAdmin", request: HttpRequest, form: ReasonForm, rows: QuerySet[Any]
+    ) -> Iterator[tuple[Any, Outcome]]:
+        jobs = list(rows.order_by("pk"))
+        admin.mark_visible(request, jobs)
+        for job in jobs:
+            yield job.pk, self._act_on(job, request, form.cleaned_data["reason"])
+
+    def _act_on(self, job: Any, request: HttpRequest, reason: str) -> Outcome:
+        if not job.is_visible:
+            return Outcome("refused", gettext("You may not view its row."))
+        try:
+            self.operation(job, actor=request.user, reason=reason)
+        except JobRefused as refusal:
+            # Without the job's name, so that jobs refused alike are counted together.
+            return Outcome("refused", str(refusal).replace(str(job), "job"))
+        except Exception as error:
+            log_error(f"Could not {self.__name__} the {job}", error)
+            return Outcome("failed", formatting.failure(error))
+        return APPLIED
+
+    def describe(self, row: Job) -> tuple[str, str]:
+        return _title(row), _badge(row)
 
 
-def needs_attention(job: Job, now: datetime) -> bool:
-    return job.status in _STUCK or bool(job.due_since and job.due_since < now - _GRACE)
+class _Retry(_JobAction):
+    __name__ = "retry"
+    operation = staticmethod(retry_job)
+    short_description = _("Retry selected jobs")
+    title = button = _("Retry")
+    note = _("Each gets a fresh set of attempts. A timer never fires early.")
+
+    def summary(self, admin: Any, selection: Selection) -> str:
+        count = selection.count("applied")
+        return ngettext("%d job will be retried.", "%d jobs will be retried.", count) % count
 
 
-class _FilterWithDefault(admin.SimpleListFilter):
-    """A filter whose first choice applies when none is made."""
+class _Discard(_JobAction):
+    __name__ = "discard"
+    operation = staticmethod(discard_job)
+    short_description = _("Discard selected jobs")
+    title = button = _("Discard")
+    note = _("A discarded job never runs, and its row stays in its state.")
 
-    def value(self) -> str:
-        return super().value() or self.lookup_choices[0][0]
-
-    def choices(self, changelist: ChangeList) -> Iterator[Any]:
-        return iter([*super().choices(changelist)][1:])
-
-
-class DatabaseFilter(_FilterWithDefault):
-    title = _("database")
-    parameter_name = "database"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(db, db) for db in _databases()]
-
-    def has_output(self) -> bool:
-        return len(self.lookup_choices) > 1
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
-        db = self.value()
-        if db not in _databases():
-            raise IncorrectLookupParameters
-        return queryset.using(db) if db == queryset.db or is_served(db) else queryset.none()
+    def summary(self, admin: Any, selection: Selection) -> str:
+        count = selection.count("applied")
+        return ngettext("%d job was discarded.", "%d jobs were discarded.", count) % count
 
 
-class ConditionFilter(_FilterWithDefault):
-    title = _("condition")
-    parameter_name = "show"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [
-            ("trouble", _("Needs attention")),
-            ("failed", _("Failed")),
-            ("parked", _("Parked")),
-            ("overdue", _("Overdue")),
-            ("retrying", _("Retrying")),
-            ("limited", _("Waiting on a limit")),
-            ("unfinished", _("Unfinished")),
-            ("all", _("All")),
-        ]
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
-        ways = stuck(clock.estimate(queryset.db), _GRACE)
-        conditions = {
-            **ways,
-            "trouble": ways["failed"] | ways["parked"] | ways["overdue"],
-            "retrying": Q(status=Job.Status.PENDING) & ~Q(last_error=""),
-            "limited": Q(status=Job.Status.LIMITED, limit_key__isnull=False),
-            "unfinished": ~Q(status__in=Job.FINISHED),
-            "all": Q(),
-        }
-        if self.value() not in conditions:
-            raise IncorrectLookupParameters
-        return queryset.filter(conditions[self.value()])
-
-
-class MachineFilter(admin.SimpleListFilter):
-    title = _("machine")
-    parameter_name = "machine"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(bound.label, bound.label) for bound in all_machines()]
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Job]) -> QuerySet[Job]:
-        return queryset.filter(machine=self.value()) if self.value() else queryset
-
-
-def _databases() -> list[str]:
-    return candidate_databases() or ["default"]
-
-
-class JobAdmin(CappedCountMixin, _ModelAdmin):
+class JobAdmin(BulkActionsMixin, CappedCountMixin, _ModelAdmin):
     """Errors and payloads are shown, and jobs acted on, only where the user may view the row."""
 
-    list_display = ("job", "row", "condition", "due", "attempts", "error")
+    list_display = ("job", "row", "condition", "error")
     list_filter = (DatabaseFilter, ConditionFilter, "kind", MachineFilter)
-    search_fields = ("object_id__exact",)
-    search_help_text = _("Search by the key of a row.")
-    fields = ("job", "row", "condition", "due", "attempts", "queue", "payload", "traceback")
+    search_fields = ("object_id",)
+    search_help_text = _("Search for a row as it is shown here, or by its key.")
+    fields = ("job", "row", "condition", "due", "by_hand", "queue", "payload", "traceback")
     readonly_fields = fields
-    actions = ("retry", "discard")
+    actions = (_Retry(), _Discard())
     ordering = ("-id",)
     show_facets = admin.ShowFacets.NEVER
+    change_list_template = "statekit/admin/jobs.html"
     change_form_template = "statekit/admin/job.html"
 
     def has_add_permission(self, request: HttpRequest) -> bool:
@@ -160,36 +141,69 @@ class JobAdmin(CappedCountMixin, _ModelAdmin):
         return lookup in ("database", "show", "kind__exact", "machine") and "\0" not in value
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
-        return super().get_queryset(request).using(_databases()[0])
+        databases, chosen = job_databases(), request.GET.get("database", "")
+        is_usable = chosen in databases and is_served(chosen)
+        return super().get_queryset(request).using(chosen if is_usable else databases[0])
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Job], search_term: str
+    ) -> tuple[QuerySet[Job], bool]:
+        return queryset.filter(of_row_named(search_term)) if search_term else queryset, False
 
     def get_changelist_instance(self, request: HttpRequest) -> ChangeList:
-        changelist = super().get_changelist_instance(request)
-        self._mark_visible(request, changelist.result_list)
-        return changelist
+        changelist: Any = super().get_changelist_instance(request)
+        self.mark_visible(request, changelist.result_list)
+        changelist.worker_notice = job_progress.worker_notice(changelist.result_list)
+        # Django's links drop every filter, which here leads to "Needs attention".
+        cleared = ["kind__exact", "machine"]
+        changelist.clear_all_filters_qs = changelist.get_query_string({"show": "all"}, cleared)
+        changelist.show_all_qs = changelist.get_query_string({"show": "all"}, [*cleared, "q"])
+        changelist.full_result_count = changelist.result_count  # which hides Django's "Show all"
+        return changelist  # type: ignore[no-any-return]
 
     def get_object(
         self, request: HttpRequest, object_id: str, from_field: str | None = None
     ) -> Job | None:
-        for db in filter(is_served, _databases()):
-            with suppress(Job.DoesNotExist, ValidationError):
-                job = self.get_queryset(request).using(db).get(pk=object_id)
-                self._mark_visible(request, [job])
-                return job
+        if not (job_id := _as_uuid(object_id)):
+            return None
+        for db in filter(is_served, job_databases()):
+            job: Any = self.get_queryset(request).using(db).filter(pk=job_id).first()
+            entries = manual_entries(db, job_id, job)
+            if job := job or job_progress.removed_job(job_id, entries):
+                job.manual_entries = entries
+                self.mark_visible(request, [job])
+                return job  # type: ignore[no-any-return]
         return None
+
+    def _get_obj_does_not_exist_redirect(
+        self, request: HttpRequest, opts: Any, object_id: str
+    ) -> HttpResponse:
+        text = gettext(
+            "That job has ended and is no longer kept. Its row's timeline says what happened."
+        )
+        if not _as_uuid(object_id):
+            text = gettext("There is no such job.")
+        self.message_user(request, text, messages.INFO)
+        return HttpResponseRedirect(pages.admin_url(self.admin_site, Job, "changelist"))
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> HttpResponse:
         job = context["original"]
         is_open = job.status not in Job.FINISHED and job.is_visible
-        context["may_operate"] = is_open and self.has_operate_permission(request)
-        # Its buttons post to the list's actions, so the list must hold the job.
-        is_listed = needs_attention(job, clock.estimate(job._state.db))
-        selection = {"show": "trouble" if is_listed else "unfinished", "database": job._state.db}
-        context["selection"] = urlencode(selection)
+        context.update(
+            job=job,
+            title=_title(job),
+            original=_title(job),  # for the breadcrumbs
+            subtitle=None,
+            may_operate=is_open and self.has_operate_permission(request),
+            worker_notice=job_progress.worker_notice([job]),
+            # Its buttons post to the list's actions, so the list must hold the job.
+            selection=urlencode({"show": "all", "database": job._state.db}),
+        )
         return super().render_change_form(request, context, *args, **kwargs)
 
-    def _mark_visible(self, request: HttpRequest, jobs: Iterable[Any]) -> None:
+    def mark_visible(self, request: HttpRequest, jobs: Iterable[Any]) -> None:
         """Sets `is_visible` and `row_url` on each job, with one query for each kind of row."""
         groups = defaultdict(list)
         for job in jobs:
@@ -227,97 +241,84 @@ class JobAdmin(CappedCountMixin, _ModelAdmin):
 
     @admin.display(description=_("job"), ordering="name")
     def job(self, job: Job) -> str:
-        return f"{job.get_kind_display().capitalize()}: {formatting.job_name(job)}"
+        return _label(job)
 
     @admin.display(description=_("row"), ordering="machine")
     def row(self, job: Any) -> str:
-        name = f"{job.machine} {job.object_id}"
-        if bound := machine_by_label(job.machine):
-            name = f"{capfirst(bound.subclass(job.model)._meta.verbose_name)} {job.object_id}"
+        name = _row_name(job)
         return format_html('<a href="{}">{}</a>', job.row_url, name) if job.row_url else name
 
-    @admin.display(description=_("status"), ordering="status")
+    @admin.display(description=_("status"), ordering="due_at")
     def condition(self, job: Job) -> str:
-        kind = "done" if job.status in Job.FINISHED else "active"
-        if needs_attention(job, clock.estimate(str(job._state.db))):
-            kind = "trouble"
-        markup = '<span class="statekit-badge {}">{}</span>'
-        return format_html(markup, kind, job.get_status_display())
+        details = " ".join(job_progress.details(job, clock.estimate(str(job._state.db))))
+        return format_html('{} <div class="statekit-quiet">{}</div>', _badge(job), details)
 
-    @admin.display(description=_("due"), ordering="due_at")
+    @admin.display(description=_("due"))
     def due(self, job: Job) -> str:
-        now = clock.estimate(str(job._state.db))
-        return formatting.job_due(job, now) or self.get_empty_value_display()
+        if job.due_at and job.status == Job.Status.PENDING:
+            return formatting.moment(job.due_at)
+        return self.get_empty_value_display()
 
     @admin.display(description=_("last error"))
     def error(self, job: Any) -> str:
-        return self._private(job, formatting.first_line(job.last_error), "{}")
+        error = "" if job_progress.has_succeeded(job) else job.last_error
+        return self._private(job, formatting.error_words(error))
 
     @admin.display(description=_("last error"))
     def traceback(self, job: Any) -> str:
-        return self._private(job, job.last_error, '<pre class="statekit-text">{}</pre>')
+        text = job.last_error and format_html('<pre class="statekit-text">{}</pre>', job.last_error)
+        if text and job_progress.has_succeeded(job):
+            markup = "<details><summary>{}</summary>{}</details>"
+            text = format_html(markup, gettext("From an earlier attempt"), text)
+        return self._private(job, text)
 
     @admin.display(description=_("payload"))
     def payload(self, job: Any) -> str:
-        stored = job.data.get("payload")
-        text = "" if stored is None else formatting.as_json(decode(conceal(stored)))
-        return self._private(job, text, '<pre class="statekit-text">{}</pre>')
+        facts = formatting.facts(decode(conceal(job.data.get("payload"))))
+        return self._private(job, _lines(": ".join(filter(None, fact)) for fact in facts))
 
-    def _private(self, job: Any, text: str, markup: str) -> str:
+    @admin.display(description=_("by hand"))
+    def by_hand(self, job: Any) -> str:
+        return self._private(job, _lines(map(_manual_action, job.manual_entries)))
+
+    def _private(self, job: Any, text: str) -> str:
         if not job.is_visible:
             return gettext("Hidden: you may not view its row.")
-        return format_html(markup, text) if text else self.get_empty_value_display()
+        return text or self.get_empty_value_display()
 
-    @admin.action(description=_("Retry selected jobs"), permissions=["operate"])
-    def retry(self, request: HttpRequest, jobs: QuerySet[Job]) -> HttpResponse | None:
-        return self._confirm_and_apply(
-            request,
-            jobs,
-            retry_job,
-            lambda count: ngettext("%d job will be retried.", "%d jobs will be retried.", count),
-            action="retry",
-            title=gettext("Retry"),
-            note=gettext("Each gets a fresh set of attempts. A timer never fires early."),
-        )
 
-    @admin.action(description=_("Discard selected jobs"), permissions=["operate"])
-    def discard(self, request: HttpRequest, jobs: QuerySet[Job]) -> HttpResponse | None:
-        return self._confirm_and_apply(
-            request,
-            jobs,
-            discard_job,
-            lambda count: ngettext("%d job was discarded.", "%d jobs were discarded.", count),
-            action="discard",
-            title=gettext("Discard"),
-            note=gettext("A discarded job never runs, and its row stays in its state."),
-        )
+def _as_uuid(text: str) -> UUID | None:
+    with suppress(ValueError):
+        return UUID(text)
+    return None
 
-    def _confirm_and_apply(
-        self,
-        request: HttpRequest,
-        jobs: QuerySet[Job],
-        operation: Callable[..., None],
-        summary: Callable[[int], str],
-        **context: str,
-    ) -> HttpResponse | None:
-        form = ReasonForm(request.POST if pages.CONFIRMED in request.POST else None)
-        if not form.is_valid():
-            return pages.confirmation(self, request, form, jobs, button=context["title"], **context)
-        done, skipped = 0, SkippedRows()
-        for keys in key_chunks(jobs):
-            chunk: list[Any] = list(jobs.filter(pk__in=keys))
-            self._mark_visible(request, chunk)
-            for job in chunk:
-                if not job.is_visible:
-                    skipped.add(job.pk, gettext("You may not view their rows."))
-                    continue
-                try:
-                    operation(job, actor=request.user, reason=form.cleaned_data["reason"])
-                except JobRefused as refusal:
-                    skipped.add(job.pk, str(refusal))
-                else:
-                    done += 1
-        level = messages.SUCCESS if done else messages.WARNING
-        self.message_user(request, summary(done) % done, level)
-        skipped.report(self, request)
-        return None
+
+def _lines(texts: Iterable[str]) -> str:
+    return format_html_join("", "<div>{}</div>", ((text,) for text in texts))
+
+
+def _manual_action(entry: Entry) -> str:
+    parts = [gettext("Retried") if entry.event == RETRIED else gettext("Discarded")]
+    parts += [entry.actor_label, formatting.moment(entry.created_at)]
+    return " · ".join(filter(None, [*parts, entry.reason and f"“{entry.reason}”"]))
+
+
+def _label(job: Job) -> str:
+    bound = machine_by_label(job.machine)
+    label = labels.job_label(bound.machine if bound else None, job.kind, job.name)
+    return gettext("Timer: %s") % label if job.kind == Job.Kind.TIMER else label
+
+
+def _row_name(job: Job) -> str:
+    if bound := machine_by_label(job.machine):
+        return f"{capfirst(bound.subclass(job.model)._meta.verbose_name)} {job.object_id}"
+    return f"{job.machine} {job.object_id}"
+
+
+def _title(job: Job) -> str:
+    return f"{_label(job)} ({_row_name(job)})"
+
+
+def _badge(job: Job) -> str:
+    text, tone = job_progress.condition(job, clock.estimate(str(job._state.db)))
+    return format_html('<span class="statekit-badge {}">{}</span>', tone, text)

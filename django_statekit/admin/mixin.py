@@ -7,6 +7,7 @@ from typing import Any
 from django.contrib import admin, messages
 from django.contrib.admin.options import TO_FIELD_VAR
 from django.contrib.admin.utils import flatten, flatten_fieldsets, unquote
+from django.contrib.admin.views.main import ChangeList
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
 from django.db.models.constants import LOOKUP_SEP
@@ -26,17 +27,19 @@ from django_statekit.models import Handle
 
 from . import drafts, pages, states
 from .assigned import AssignedFilter
-from .bulk import SendAction
+from .bulk import BulkActionsMixin
 from .buttons import may_send_in_bulk
 from .counting import CappedCountMixin
 from .editing import Editing, MergeEditsMixin, editing_of
 from .overview import overview, overview_title
 from .panel import POLL, Forms, Panel
 from .poll import poll
+from .send_action import SendAction
 from .submission import Submission, button_in, is_unclear_enter, show_again, submission_of
+from .time_in_state import TimeInState
 
 
-class StateMachineAdminMixin(MergeEditsMixin, CappedCountMixin):
+class StateMachineAdminMixin(MergeEditsMixin, BulkActionsMixin, CappedCountMixin):
     """Put it before `ModelAdmin`. It serves every `StateField` of the model."""
 
     def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
@@ -70,14 +73,23 @@ class StateMachineAdminMixin(MergeEditsMixin, CappedCountMixin):
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         columns = self._with_badges(super().get_list_display(request))
-        return columns + [badge for badge in self._badges.values() if badge not in columns]
+        columns += [badge for badge in self._badges.values() if badge not in columns]
+        return columns + self._time_columns(request)
+
+    def _time_columns(self, request: HttpRequest) -> list[TimeInState]:
+        return [TimeInState.for_list(bound, request) for bound in self._machines]
 
     def get_list_display_links(self, request: HttpRequest, list_display: Any) -> Any:
         links = super().get_list_display_links(request, list_display)
         return links and self._with_badges(links)
 
     def get_sortable_by(self, request: HttpRequest) -> list[Any]:
-        return self._with_badges(super().get_sortable_by(request))
+        return self._with_badges(super().get_sortable_by(request)) + self._time_columns(request)
+
+    def get_changelist_instance(self, request: HttpRequest) -> ChangeList:
+        changelist = super().get_changelist_instance(request)
+        states.choose_counts(changelist, request)
+        return changelist
 
     def get_list_filter(self, request: HttpRequest) -> list[Any]:
         ours = {name: (name, states.StateFilter) for name in self._badges}

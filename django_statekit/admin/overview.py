@@ -23,6 +23,7 @@ from . import formatting, states, statistics
 from .counting import count_values
 from .labels import event_labels
 from .pages import admin_url, page
+from .time_in_state import longest_first
 
 _OLDEST = 3
 _PERIODS = {
@@ -49,13 +50,14 @@ def overview(admin: "ModelAdmin[Any]", bound: BoundMachine, request: HttpRequest
     period = period if period in _PERIODS else "week"
     state_counts = states.count_states(bound, count_values(rows, bound.name))
     listing = admin_url(admin.admin_site, admin.model, "changelist")
+    order = longest_first(admin, request, bound)
     nodes = states.states_of(machine)
     current = [
         {
             "indent": states.indent(node),
             "label": node.label,
             "count": formatting.number(state_counts.by_path[node.path]),
-            "url": f"{listing}?{urlencode({f'{bound.name}__matches': node.path})}",
+            "url": f"{listing}?{urlencode({f'{bound.name}__matches': node.path} | order)}",
             "oldest": _oldest(admin, bound, rows, node, now)
             if state_counts.by_path[node.path]
             else [],
@@ -91,7 +93,7 @@ def overview(admin: "ModelAdmin[Any]", bound: BoundMachine, request: HttpRequest
 def _oldest(
     admin: "ModelAdmin[Any]", bound: BoundMachine, rows: QuerySet[Any], node: Node, now: datetime
 ) -> list[dict[str, Any]]:
-    if node.children or node.kind == "final":
+    if node.kind == "final":
         return []
     waiting = (
         rows.filter(**{f"{bound.name}__matches": node.path})

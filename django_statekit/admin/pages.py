@@ -4,21 +4,17 @@ from typing import Any
 
 import django
 from django.contrib.admin import AdminSite, ModelAdmin
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.templatetags.admin_urls import add_preserved_filters
-from django.contrib.admin.utils import model_ngettext, quote
-from django.db.models import Model, QuerySet
-from django.forms import Form, Media
+from django.contrib.admin.utils import quote
+from django.db.models import Model
+from django.forms import Media
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.loader import select_template
 from django.template.response import TemplateResponse
 from django.urls import reverse
-from django.utils.crypto import get_random_string
 from django.utils.encoding import escape_uri_path
 
 STYLES = Media(css={"all": ["statekit/admin.css"]})
-CONFIRMED = "_confirmed"
-_LISTED = 10
 
 
 def admin_url(site: AdminSite, model: type[Model], view: str, *args: Any) -> str:
@@ -41,21 +37,6 @@ def page(
     frame = {"opts": admin.opts, "styles": STYLES, "crumbs_are_a_list": django.VERSION >= (6, 1)}
     context = admin.admin_site.each_context(request) | frame | context
     return TemplateResponse(request, f"statekit/admin/{template}.html", context)
-
-
-def confirmation(
-    admin: "ModelAdmin[Any]", request: HttpRequest, form: Form, rows: QuerySet[Any], **context: Any
-) -> TemplateResponse:
-    """A page that posts an action's selection back. "Select all" stays a flag, not a list."""
-    hidden = [(ACTION_CHECKBOX_NAME, key) for key in request.POST.getlist(ACTION_CHECKBOX_NAME)]
-    hidden += [
-        ("select_across", request.POST.get("select_across", "0")),
-        (CONFIRMED, get_random_string(16)),
-    ]
-    count, sample = rows.count(), list(rows[:_LISTED])
-    context.update(count=count, sample=sample, unlisted=count - len(sample))
-    context.update(noun=model_ngettext(admin.opts, count))
-    return page(admin, request, "confirm", form=form, hidden=hidden, **context)
 
 
 def extend(response: HttpResponse, template: str, **context: Any) -> None:

@@ -30,7 +30,7 @@ from django_statekit.models import Handle
 from django_statekit.tables import Job
 
 from . import formatting, labels
-from .jobs import needs_attention
+from .job_progress import needs_attention
 from .pages import admin_url
 
 _JOBS, _CHILDREN = 20, 10

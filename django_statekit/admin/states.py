@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from django.contrib.admin import FieldListFilter, ShowFacets
+from django.contrib.admin import FieldListFilter
+from django.contrib.admin.options import IS_FACETS_VAR
 from django.contrib.admin.views.main import ChangeList
 from django.db.models import QuerySet
+from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
 from django.utils.translation import gettext as _
@@ -88,6 +90,22 @@ def count_states(bound: BoundMachine, counts: Iterable[tuple[str | None, int]]) 
     )
 
 
+def _counts_by_default(changelist: ChangeList, request: HttpRequest) -> bool:
+    """States are cheap to count, so they do not wait for "Show counts" as other filters do."""
+    return changelist.is_facets_optional and IS_FACETS_VAR not in request.GET
+
+
+def choose_counts(changelist: ChangeList, request: HttpRequest) -> None:
+    """Have the list's link offer to show or to hide counts, whichever would change something."""
+    if not changelist.is_facets_optional:
+        return
+    changelist.remove_facet_link = changelist.get_query_string({IS_FACETS_VAR: "False"})
+    if _counts_by_default(changelist, request):
+        changelist.add_facets = all(isinstance(f, StateFilter) for f in changelist.filter_specs)
+    elif request.GET[IS_FACETS_VAR] == "False":
+        changelist.add_facets = False
+
+
 class StateFilter(FieldListFilter):
     """A parent state stands for everything inside it."""
 
@@ -97,7 +115,7 @@ class StateFilter(FieldListFilter):
     def choices(self, changelist: ChangeList) -> Iterator[Any]:
         matches, exact = parameters = list(map(str, self.expected_parameters()))
         bound = machine_of(changelist.model, self.field_path)
-        counted = changelist.model_admin.show_facets is not ShowFacets.NEVER
+        counted = changelist.add_facets or _counts_by_default(changelist, self.request)
         found = StateCounts(Counter(), {})
         if counted:
             rows = ungrouped(changelist.get_queryset(self.request, [*parameters]))

@@ -21,7 +21,9 @@ from django.db.models import (
 )
 from django.db.models.functions import Cast, Floor, Ln, Replace
 
-from django_statekit.facade import BoundMachine
+from django_statekit.charts.machine import DROPPED
+from django_statekit.charts.nodes import INTERNAL
+from django_statekit.facade import DISCARDED, RETRIED, BoundMachine
 from django_statekit.tables import Entry
 
 # Sorting every stay would be slow, and MySQL and SQLite have no percentiles. Stays are counted in
@@ -29,6 +31,8 @@ from django_statekit.tables import Entry
 _BANDS_PER_E = 50
 _SHORTEST = 0.001
 _KEY_BYTES = 500  # MySQL treats a string of over 512 as it does a text column.
+# History also records what became of jobs and of deferred events.
+_NOT_TRANSITIONS = (RETRIED, DISCARDED, DROPPED, f"{INTERNAL}compensate.", f"{INTERNAL}abandon.")
 
 
 class Band(NamedTuple):
@@ -50,7 +54,7 @@ class Activity(NamedTuple):
 
 def entries_of(bound: BoundMachine, rows: QuerySet[Any], since: datetime | None) -> QuerySet[Entry]:
     """If `rows` is filtered, as for a tenant, the history of other rows is left out."""
-    entries = Entry.objects.using(rows.db).filter(machine=bound.label)
+    entries = Entry.objects.using(rows.db).filter(machine=bound.label).exclude(deferred=True)
     if since:
         entries = entries.filter(created_at__gte=since)
     if not rows.query.where and rows.model._meta.concrete_model is bound.model:
@@ -89,7 +93,8 @@ def activity(entries: QuerySet[Entry]) -> Activity:
     transitions: Counter[tuple[str, str, str]] = Counter()
     bands: dict[str, dict[float, list[Band]]] = defaultdict(lambda: defaultdict(list))
     for source, event, target, band, count, shortest, longest in _groups(entries):
-        transitions[source, event, target] += count
+        if source != target or not event.startswith(_NOT_TRANSITIONS):
+            transitions[source, event, target] += count
         if band is not None:
             bands[source][band].append(Band(count, shortest, longest))
     stays = {}

@@ -20,6 +20,7 @@ from django_statekit.presentation import whole_number
 from django_statekit.tables import Entry
 
 from . import formatting, labels
+from .job_progress import after_retries
 
 _STEPS = 10
 _FACTS_IN_VIEW, _TEXT_IN_VIEW = 6, 300
@@ -131,8 +132,13 @@ def timeline(handle: Handle, query: QueryDict) -> dict[str, Any]:
         changed[parameter] = str(version) if version < latest else "now"
         return f"?{changed.urlencode()}"
 
+    steps = list(map(Wording(handle.bound).step, entries[:_STEPS]))
+    outcomes = after_retries(handle, entries[:_STEPS])
+    for step in steps:
+        if step.entry.version in outcomes:
+            step.notes.append(outcomes[step.entry.version])
     return {
-        "steps": list(map(Wording(handle.bound).step, entries[:_STEPS])),
+        "steps": steps,
         "older": link(entries[_STEPS].version) if len(entries) > _STEPS else "",
         "newer": link(until + _STEPS) if until < latest else "",
     }

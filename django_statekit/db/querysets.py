@@ -28,6 +28,13 @@ def write_database(instance: Model) -> str:
     return router.db_for_write(type(instance), instance=instance)
 
 
+def for_writing(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """The same rows on the database that takes their writes, and never on a replica."""
+    rows = rows.all()
+    rows._for_write = True  # type: ignore[attr-defined]
+    return rows.using(rows.db)
+
+
 def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
 

@@ -48,9 +48,15 @@ def drop_callbacks(connection: BaseDatabaseWrapper, keep: int) -> None:
 
 
 def check_deferred_constraints(db: str) -> None:
+    """As `check_as_commit_would`, but not on SQLite, which must read whole tables to do so."""
+    if connections[db].features.supports_deferrable_unique_constraints:
+        check_as_commit_would(db)
+
+
+def check_as_commit_would(db: str) -> None:
     """Raise now the `IntegrityError` that COMMIT would. The constraints stay deferred."""
     connection = connections[db]
-    if connection.features.supports_deferrable_unique_constraints:
+    if connection.features.can_defer_constraint_checks:
         with atomic(using=db):
             connection.check_constraints()
             connection.set_rollback(True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import IntegrityError
@@ -11,6 +12,8 @@ from django.db import IntegrityError
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.snapshot import Result
+from django_statekit.columns import digest
+from django_statekit.db.querysets import all_rows
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import JobState, Phase
 from django_statekit.lifecycle.steps import DISCARDED, without_job
@@ -21,7 +24,7 @@ from django_statekit.rows.entries import Cause
 from django_statekit.rows.locked_row import LockedRow, locked
 from django_statekit.rows.send import checked_reason
 from django_statekit.rows.write_step import write_step
-from django_statekit.tables import Job
+from django_statekit.tables import Entry, Job
 
 from . import ordering
 
@@ -44,6 +47,27 @@ def discard_job(job: Job, *, actor: Any = None, reason: str = "") -> None:
     _act_on(job, rules.discard, cause)
 
 
+def manual_entries(db: str, job_id: UUID, job: Job | None) -> list[Entry]:
+    """A job's retries and its discard, oldest first. `job` is None if it has been removed."""
+    entries = all_rows(Entry, db)
+    if not (of_row := job or entries.filter(key_hash=_entry_key(job_id)).first()):
+        return []
+    manual = entries.filter(
+        object_id=of_row.object_id, run=of_row.run, event__in=(RETRIED, DISCARDED)
+    )
+    return [entry for entry in manual.order_by("version") if job_id_of(entry) == job_id]
+
+
+def job_id_of(entry: Entry) -> UUID | None:
+    """The job that a retry or a discard was for."""
+    is_manual = entry.event in (RETRIED, DISCARDED) and "job" in (entry.payload or ())
+    return UUID(entry.payload["job"]) if is_manual else None
+
+
+def _entry_key(job_id: UUID) -> str:
+    return digest("job", job_id.hex)
+
+
 def _act_on(seen: Job, rule: Callable[[JobState, datetime], JobState], cause: Cause) -> None:
     db = seen._state.db or "default"
     with ExitStack() as locks:
@@ -62,6 +86,9 @@ def _act_on(seen: Job, rule: Callable[[JobState, datetime], JobState], cause: Ca
             raise JobRefused(f"Another live job has the unique key of the {job}.") from None
         if row:
             cause.stored_payload = {"kind": job.kind, "name": job.name, "job": job.id.hex}
+            # The first entry can be found by this key after the job has been removed.
+            if not all_rows(Entry, db).filter(key_hash=_entry_key(job.id)).exists():
+                cause.key_hash = _entry_key(job.id)
             write_step(row, row.bound, _step_result(row, job, cause), cause)
 
 

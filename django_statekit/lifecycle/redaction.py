@@ -31,6 +31,8 @@ def without_secrets(job: JobState) -> JobState:
         return job
     # An error may quote a part of a secret, which no search would find, so only its type stays.
     result = {"value": conceal(job.result["value"])} if "value" in job.result else {}
+    if "compensation" in job.result:
+        result["compensation"] = {"outcome": job.result["compensation"]["outcome"]}
     error_type = job.last_error.partition("\n")[0].partition(":")[0]
     return job._replace(data=conceal(job.data), result=result, last_error=error_type)
 

@@ -263,6 +263,9 @@ def retry(job: JobState, now: datetime) -> JobState:
     due, is_call = now, job.lane == "calls"
     if job.kind == Kind.TIMER and job.phase is Phase.STEP_DUE and not job.step_failures:
         due = max(now, job.ready_at or job.due_at or now)  # A timer never fires early.
+    if job.status == "pending":
+        # It keeps its place in line, and stays overdue until a worker takes it.
+        due = min(due, job.ready_at or job.due_at or due)
     if is_call or job.kind == Kind.TIMER:
         job = job._replace(attempts=0, started_at=None)
     if is_call and job.kind == Kind.INVOCATION:

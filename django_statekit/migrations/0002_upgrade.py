@@ -5,7 +5,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 
 from django_statekit.changes.states import MoveState
-from django_statekit.columns import LiveIndex, UTCField
+from django_statekit.columns import LiveIndex, UTCField, new_id
 from django_statekit.maintenance.history_names import note_rename
 from django_statekit.models import StateField
 from django_statekit.operations import RenameMachine, RenameState
@@ -85,6 +85,27 @@ class Migration(migrations.Migration):
                 ("today", models.TextField()),
             ],
             options={"default_permissions": ()},
+        ),
+        migrations.CreateModel(
+            name="SelectionChunk",
+            fields=[
+                ("id", models.UUIDField(default=new_id, primary_key=True, serialize=False)),
+                ("selection", models.CharField(max_length=64)),
+                ("number", models.PositiveIntegerField()),
+                ("action", models.TextField()),
+                ("click", models.CharField(blank=True, max_length=64)),
+                ("outcomes", models.JSONField()),
+                ("created_at", UTCField(db_index=True)),
+                ("updated_at", UTCField()),
+            ],
+            options={
+                "default_permissions": (),
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("selection", "number"), name="statekit_selection"
+                    )
+                ],
+            },
         ),
         migrations.RunPython(
             note_earlier_renames,

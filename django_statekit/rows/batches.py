@@ -14,7 +14,7 @@ from django_statekit.charts.errors import EventRefused
 from django_statekit.db import clock, select_sql
 from django_statekit.db.querysets import chunks
 from django_statekit.db.save_hooks import may_cache_queries
-from django_statekit.db.transaction import Transaction, callback_count
+from django_statekit.db.transaction import Transaction, callback_count, check_as_commit_would
 from django_statekit.tables import Job
 
 from .bound_machine import BoundMachine
@@ -47,6 +47,7 @@ class Batch:
 
     `prepare` is given a chunk's keys once its rows are locked, and returns those to work on.
     `job_ids` names the jobs that a row's work needs, which are then locked in one query.
+    `checks_deferred` blames a deferred constraint on its row, even inside a longer transaction.
     """
 
     db: str
@@ -59,6 +60,7 @@ class Batch:
     watcher: Watcher = field(default_factory=Watcher)
     alone: bool = field(default=False, init=False)
     refused_at_commit: set[Any] = field(default_factory=set, init=False)
+    checks_deferred: bool = field(default=False, kw_only=True)
 
     def run_in_chunks(self, keys: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         for chunk in chunks(keys):
@@ -139,6 +141,8 @@ class Batch:
                     outcomes[key] = refusal.with_traceback(None)
         progress.started.clear()
         writes.flush()
+        if self.checks_deferred and writes.connection.savepoint_ids:
+            check_as_commit_would(self.db)
         return outcomes
 
     def _read_again(self, row: LockedRow) -> bool:

@@ -8,7 +8,7 @@ from django.db.models import Model, QuerySet
 
 from django_statekit import metrics
 from django_statekit.charts.errors import EventRefused
-from django_statekit.db.querysets import key_chunks, without_peer_conditions
+from django_statekit.db.querysets import for_writing, key_chunks, without_peer_conditions
 from django_statekit.tables import Entry
 
 from .batches import Batch
@@ -34,12 +34,26 @@ class BulkResult:
 def send_to_all(
     rows: QuerySet[Any], request: SendRequest, progress: Callable[[BulkResult], object] | None
 ) -> BulkResult:
+    result = BulkResult()
+    for outcomes in send_in_chunks(rows, request):
+        for key, outcome in outcomes.items():
+            if isinstance(outcome, EventRefused):
+                result.refused[key] = outcome.with_traceback(None)
+            elif isinstance(outcome, Exception):
+                result.failed[key] = outcome
+            else:
+                result.applied += 1
+                result.deferred += isinstance(outcome, Entry) and bool(outcome.deferred)
+        if progress:
+            progress(result)
+    return result
+
+
+def send_in_chunks(rows: QuerySet[Any], request: SendRequest) -> Iterator[dict[Any, object]]:
+    """For each chunk, each row's entry or error by its key. One that has left `rows` has none."""
     if rows.query.is_sliced:
         raise TypeError("Cannot send to a slice, since the filter is checked again under the lock.")
-    bound = request.bound
-    rows = rows.all()
-    rows._for_write = True  # type: ignore[attr-defined]
-    rows = rows.using(rows.db)
+    bound, rows = request.bound, for_writing(rows)
     key, recheck = bound.model._meta.pk.attname, without_peer_conditions(rows)
 
     def still_matching(locked: list[Any]) -> list[Any]:
@@ -50,20 +64,14 @@ def send_to_all(
         return [row_key for row_key in locked if row_key in matching]
 
     batch = Batch(rows.db, bound, rows.model, request.deliver, still_matching)
-    result = BulkResult()
+    # A project's own transaction may mend a deferred constraint later. An outside caller cannot.
+    batch.checks_deferred = request.external
     for chunk in key_chunks(rows, key):
-        for row_key, outcome in batch.run(chunk).items():
+        outcomes = batch.run(chunk)
+        for outcome in outcomes.values():
             if isinstance(outcome, EventRefused):
-                result.refused[row_key] = outcome.with_traceback(None)
                 metrics.refusal(bound.machine.name, outcome.code)
-            elif isinstance(outcome, Exception):
-                result.failed[row_key] = outcome
-            else:
-                result.applied += 1
-                result.deferred += isinstance(outcome, Entry) and bool(outcome.deferred)
-        if progress:
-            progress(result)
-    return result
+        yield outcomes
 
 
 def fit_all(

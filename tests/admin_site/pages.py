@@ -9,6 +9,8 @@ from django.contrib.admin.utils import quote as quote_key
 from django_statekit.admin.buttons import Button
 from django_statekit.rows.bound_machine import machine_of
 
+from .models import Order
+
 ORDERS = "/bare/admin_site/order/"
 CUSTOM_ORDERS = "/custom/admin_site/order/"
 JOBS = "/bare/django_statekit/job/"
@@ -85,6 +87,19 @@ def filled(client, row, event, typed=None, *, field=None, site="bare", edits=Non
 def press(client, row, event, typed=None, *, site="bare", **options):
     data = filled(client, row, event, typed, site=site, **options)
     return client.post(url(row, site), data, follow=True)
+
+
+def link(page, label):
+    return html.unescape(re.search(rf'href="([^"]*)"[^>]*>[^<]*{label}', page.text)[1])
+
+
+def make(*states, **fields):
+    return [Order.objects.create(state=state, **fields) for state in states]
+
+
+def actions(page):
+    form = page.context["action_form"]
+    return [name for name, _ in form.fields["action"].choices][1:] if form else []
 
 
 def ask(client, listing, action, rows, everything=False):

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from django_statekit.models import Job
+
 from .models import MARKUP, Contract, Document, Order, Party
 from .pages import JOBS, ORDERS, state, url
 
@@ -224,32 +226,71 @@ def test_buttons_look_like_buttons_in_a_theme_without_the_admins_colours(page):
     expect(button).to_have_css("background-color", "rgb(65, 118, 144)")
 
 
-def test_a_bulk_action(page):
-    orders = [Order.objects.create(items=items) for items in (0, 1)]
-    page.goto(ORDERS)
+def choose_action(page, label):
     for box in page.locator(".action-select").all():
         box.check()
-    page.locator("select[name=action]").select_option(label="Send “Checkout”")
+    page.locator("select[name=action]").select_option(label=label)
     page.locator("button[name=index]").click()
+
+
+def test_enter_confirms_a_bulk_action_and_its_result_leads_to_the_rest(page):
+    empty, ready, moved = orders = [Order.objects.create(items=items) for items in (0, 1, 1)]
+    page.goto(f"{ORDERS}?state__matches=cart")
+    choose_action(page, "Send “Checkout”")
+    page.get_by_label("Reason").fill("sale")
+    moved.send("checkout")
     page.get_by_label("Reason").press("Enter")
-    assert state(orders[1]) == "cart"
-    page.get_by_role("button", name="Checkout").click()
-    assert "1 refused: The cart is empty." in message(page)
-    assert [state(order) for order in orders] == ["cart", "awaiting_payment"]
+    assert "applied to 1 order. 1 refused: The cart is empty. 1 refused" in message(page)
+    assert [state(order) for order in orders] == ["cart", "awaiting_payment", "awaiting_payment"]
+    assert ready.state_machine.history().last().reason == "sale"
+    page.get_by_role("link", name=str(empty)).click()
+    assert url(empty) in page.url
 
 
-def test_from_the_overview_to_a_retried_job(page, failed_job):
-    page.goto(ORDERS)
-    page.get_by_role("link", name="Overview").click()
-    page.locator(".statekit-oldest a").click()
+def test_a_double_click_on_a_confirmation_reports_every_row(page):
+    Order.objects.bulk_create([Order() for _ in range(3)])
+    page.goto(f"{ORDERS}?state__matches=cart")
+    choose_action(page, "Send “Checkout”")
+    page.get_by_role("button", name="Checkout").dblclick()
+    assert set(message(page).splitlines()) == {"“Checkout” was applied to 3 orders."}
+
+
+def test_from_the_overview_to_the_longest_waiting_and_its_counts(page, clock):
+    first = Order.objects.create(state="fulfilment.shipped")
+    clock.advance(3600)
+    Order.objects.create(state="fulfilment.packing")
+    clock.advance(60)
+    page.goto(f"{ORDERS}overview/state/")
+    page.get_by_role("link", name="Fulfilment", exact=True).click()
+    top = page.locator("#result_list tbody tr").first
+    expect(top).to_contain_text(str(first))
+    expect(top).to_contain_text("1 h 1 min")
+    page.get_by_role("link", name="Time in “Fulfilment”").click()
+    expect(top).not_to_contain_text(str(first))
+    page.get_by_role("link", name="Hide counts").click()
+    expect(page.locator("#changelist-filter")).not_to_contain_text("(2)")
+    page.get_by_role("link", name="Show counts").click()
+    expect(page.locator("#changelist-filter")).to_contain_text("Fulfilment (2)")
+
+
+def test_a_job_is_found_read_and_retried(page, failed_job, clock):
+    Job.objects.update(last_error=f"ConnectionError: No route to {'gateway' * 25}")
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(JOBS)
+    page.locator("#searchbar").fill(f"Order {failed_job.object_id}")
+    page.locator("#searchbar").press("Enter")
+    page.wait_for_url("**/?q=*")
+    assert page.locator(".results").evaluate("table => table.scrollWidth <= table.clientWidth")
     page.get_by_role("link", name="Charge card").click()
     page.get_by_role("button", name="Retry").click()
     page.get_by_label("Reason").fill("gateway is back")
     page.get_by_role("button", name="Retry").click()
     assert message(page) == "1 job will be retried."
-    assert JOBS in page.url
-    failed_job.refresh_from_db()
-    assert failed_job.status == "pending"
+    Order.objects.update(note="")
+    clock.advance(1)
+    page.reload()
+    expect(page.locator(".field-condition")).to_contain_text("Succeeded")
+    expect(page.locator(".field-by_hand")).to_contain_text("gateway is back")
 
 
 def test_markup_makes_no_element(page):

@@ -1,27 +1,32 @@
+import re
+from datetime import timedelta
+
 import pytest
 from django.contrib.admin import ShowFacets
 
+from django_statekit import SYSTEM
 from django_statekit.admin import counting
 from django_statekit.admin.counting import count_values_up_to_cap
 
-from .models import Document, Line, Order, Voucher
-from .pages import CUSTOM_ORDERS, JOBS, ORDERS, act, ask, inputs, said, state, text
+from .models import Document, Line, Order
+from .pages import (
+    CUSTOM_ORDERS,
+    JOBS,
+    ORDERS,
+    act,
+    actions,
+    ask,
+    link,
+    make,
+    text,
+)
 from .urls import BareAdmin, bare, custom
 
 pytestmark = pytest.mark.django_db
 
 
-def make(*states, **fields):
-    return [Order.objects.create(state=state, **fields) for state in states]
-
-
 def listed(page):
     return {row.pk for row in page.context["cl"].result_list}
-
-
-def actions(page):
-    form = page.context["action_form"]
-    return [name for name, _ in form.fields["action"].choices][1:] if form else []
 
 
 def test_the_sites_pass_djangos_checks():
@@ -148,72 +153,60 @@ def test_the_context_cannot_be_probed_with_a_filter(staff):
         assert viewer.get(listing, {lookup: "4"}).status_code == 400
 
 
-def test_a_bulk_action_asks_first_then_sums_up(admin_client):
-    ready, empty, done = make("cart", "cart"), make("cart", items=0), make("expired", "on_hold")
-    rows = [*ready, *empty, *done]
-    assert "Selected: 5 orders" in text(ask(admin_client, ORDERS, "send-state-checkout", rows))
-    assert state(ready[0]) == "cart"
-    page = act(admin_client, ORDERS, "send-state-checkout", rows, {"reason": "sale"})
-    assert said(page) == (
-        "“Checkout” was applied to 2 orders. "
-        f"2 refused: Their state does not accept this event. ({done[0].pk}, {done[1].pk}) "
-        f"1 refused: The cart is empty. ({empty[0].pk})"
-    )
-    assert state(ready[1]) == "awaiting_payment"
-    entry = ready[1].state_machine.history().last()
-    assert (entry.actor_label, entry.reason) == ("admin", "sale")
+def in_order(client, listing, **query):
+    return [row.pk for row in client.get(listing, query).context["cl"].result_list]
 
 
-def test_a_bulk_action_takes_a_payload(admin_client):
-    rows = make("fulfilment.packing")
-    assert "This field is required" in text(act(admin_client, ORDERS, "send-state-ship", rows))
-    page = act(admin_client, ORDERS, "send-state-ship", rows, {"payload-tracking": "broken"})
-    assert "1 failed: RuntimeError: The carrier is down." in said(page)
-    act(admin_client, ORDERS, "send-state-ship", rows, {"payload-tracking": "1Z"})
-    assert (state(rows[0]), rows[0].tracking) == ("fulfilment.shipped", "1Z")
+def test_the_list_sorts_by_time_in_state(admin_client, clock):
+    old, middle, new, unstarted = make(*["fulfilment.packing"] * 3, "cart")
+    Order.objects.filter(pk=unstarted.pk).update(state_data=None)
+    for order, event in ((middle, "hold"), (new, "hold"), (new, "release")):
+        clock.advance(timedelta(hours=1))
+        order.send(event)
+    clock.advance(timedelta(minutes=5))
+    page = text(admin_client.get(ORDERS))
+    assert "Time in state" in page
+    assert f"{middle} On hold 2 h 5 min" in page
+    assert f"{unstarted} Cart -" in page
+    longest_first = [old.pk, middle.pk, new.pk, unstarted.pk]
+    assert in_order(admin_client, ORDERS, o="-3") == longest_first
+    assert in_order(admin_client, ORDERS, o="3") == longest_first[::-1]
+    assert in_order(admin_client, CUSTOM_ORDERS, o="-4") == longest_first
 
 
-def test_select_all_follows_the_filter_without_listing_keys(admin_client):
-    rows = Order.objects.bulk_create([Order(items=0) for _ in range(520)] + [Order()])
-    other = make("on_hold")[0]
-    listing = f"{ORDERS}?state__matches=cart"
-    confirmation = ask(admin_client, listing, "send-state-checkout", [other], everything=True)
-    assert len(inputs(confirmation)["_selected_action"]) == 1
-    assert f"Selected: {len(rows)} orders" in text(confirmation)
-    summary = said(admin_client.post(listing, inputs(confirmation), follow=True))
-    assert summary.startswith("“Checkout” was applied to 1 order. 520 refused: The cart is empty.")
-    assert summary.count(",") == 5
+def test_parallel_states_sort_by_the_last_entered(admin_client, clock):
+    first, second = Document.objects.create(), Document.objects.create()
+    for document in (second, first):
+        clock.advance(60)
+        document.send("send off.now")
+    listing = "/bare/admin_site/document/"
+    assert "Review: time in state" in text(admin_client.get(listing))
+    assert in_order(admin_client, listing, o="-4") == [second.pk, first.pk]
 
 
-def test_a_double_click_on_the_confirmation_sends_once(admin_client):
-    document, listing = Document.objects.create(), "/bare/admin_site/document/"
-    data = inputs(ask(admin_client, listing, "send-review-rate", [document])) | {"payload": 1}
-    admin_client.post(listing, data)
-    admin_client.post(listing, data)
-    assert document.review_machine.history().filter(event="rate").count() == 1
-    act(admin_client, listing, "send-review-rate", [document], {"payload": 1})
-    assert document.review_machine.history().filter(event="rate").count() == 2
+@pytest.mark.parametrize("listing", [ORDERS, CUSTOM_ORDERS])
+@pytest.mark.parametrize("permission", ["view_order", "change_order"])
+def test_the_overview_links_to_a_parent_state_sorted(staff, clock, listing, permission):
+    client, orders = staff(permission), []
+    for _ in range(3):
+        orders += make("fulfilment.packing")
+        clock.advance(timedelta(hours=1))
+    orders[0].send("ship", {"tracking": "1Z"}, actor=SYSTEM)
+    page = client.get(link(client.get(f"{listing}overview/state/"), "Fulfilment"))
+    assert list(page.context["cl"].result_list) == orders
+    assert "Time in “Fulfilment”" in text(page)
+    assert re.findall(r"field-statekit_time[^>]*>([^<]*)", page.text) == ["3 h", "2 h", "1 h"]
 
 
-def test_actions_follow_permissions(admin_client, staff):
-    rows = make("cart")
-    assert "send-state-bank_confirmed" not in actions(admin_client.get(ORDERS))
-    assert actions(staff("view_order", "ship_order", name="kim").get(ORDERS)) == ["send-state-ship"]
-    viewer = staff("view_order")
-    assert actions(viewer.get(ORDERS)) == []
-    data = {"action": "send-state-checkout", "_selected_action": rows[0].pk, "_confirmed": 1}
-    viewer.post(ORDERS, data)
-    assert state(rows[0]) == "cart"
+def test_counts_can_be_hidden_and_shown(admin_client):
+    make("cart")
+    hidden = admin_client.get(ORDERS + link(admin_client.get(ORDERS), "Hide counts"))
+    assert "All Cart Awaiting" in text(hidden)
+    assert "All (1) Cart (1)" in text(admin_client.get(ORDERS + link(hidden, "Show counts")))
 
-
-def test_a_bulk_action_asks_the_admin_about_each_row(admin_client):
-    rows = make("cart", customer="frozen") + make("cart", customer="hidden") + make("cart")
-    page = act(admin_client, CUSTOM_ORDERS, "send-state-checkout", rows)
-    assert [state(row) for row in rows] == ["cart", "cart", "awaiting_payment"]
-    assert "1 refused: You do not have permission." in said(page)
-
-
-def test_a_model_with_a_plain_manager_and_text_keys(admin_client):
-    voucher = Voucher.objects.create(code="a/b")
-    act(admin_client, "/bare/admin_site/voucher/", "send-state-pay", [voucher])
-    assert state(voucher) == "paid"
+    first = admin_client.get(CUSTOM_ORDERS)
+    assert "By items All 1 By state All (1) Cart (1)" in text(first)
+    shown = admin_client.get(CUSTOM_ORDERS + link(first, "Show counts"))
+    assert "By items All 1 (1) By state All (1) Cart (1)" in text(shown)
+    hidden = admin_client.get(CUSTOM_ORDERS + link(shown, "Hide counts"))
+    assert "By items All 1 By state All Cart" in text(hidden)

@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from django_statekit.admin.formatting import duration
 from django_statekit.admin.statistics import activity
-from django_statekit.models import Entry
+from django_statekit.models import Entry, discard_job, retry_job
 
 from .models import Document, Order
 from .pages import CUSTOM_ORDERS, ORDERS, text, url
@@ -29,7 +29,8 @@ def test_it_counts_rows_and_links_to_the_oldest(admin_client, clock):
     page = admin_client.get(OVERVIEW)
     _, b, c, d = (order.pk for order in orders)
     now = text(page, "statekit-now")
-    assert f"Fulfilment 4 Packing 4 {b} (3 h) {c} (2 h) {d} (1 h) Shipped 0" in now
+    oldest = f"{b} (3 h) {c} (2 h) {d} (1 h)"
+    assert f"Fulfilment 4 {oldest} Packing 4 {oldest} Shipped 0" in now
     assert "Cart 1 Awaiting payment 0" in now
     assert now.endswith("gone 1")
     assert url(orders[1]) in page.text
@@ -54,6 +55,14 @@ def test_it_measures_stays_and_transitions_in_the_chosen_period(admin_client, cl
     assert "Timer: after 30 min Awaiting payment Expired 3" in text(week, "statekit-transitions")
     day = admin_client.get(OVERVIEW, {"period": "day"})
     assert "None in this period" in text(day, "statekit-transitions")
+
+
+def test_retries_and_discards_are_not_transitions(admin_client, failed_job):
+    retry_job(failed_job)
+    discard_job(failed_job)
+    transitions = text(admin_client.get(OVERVIEW), "statekit-transitions")
+    assert "Pay Awaiting payment Charging 1" in transitions
+    assert "Charging Charging" not in transitions
 
 
 def test_percentiles_are_within_two_percent():
