@@ -2,14 +2,17 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-from django.db import connections
+from django.db import connections, transaction
 from django.db.models.signals import post_save
+from django.test import TransactionTestCase
 
 from django_statekit.db import clock as db_clock
 from django_statekit.retry import Retry
 from django_statekit.rows.bound_machine import machine_of
 from django_statekit.testing import virtual_time
 from tests.app.models import Thing
+
+KEPT_TABLES = {"auth_permission", "django_content_type"}
 
 
 @pytest.fixture
@@ -89,6 +92,27 @@ def together(transactional_db):
 def exact_default_waits(request, monkeypatch):
     if "jitter" not in request.node.name:
         monkeypatch.setitem(vars(Retry().backoff), "jitter", 0)
+
+
+def empty_used_tables(test):
+    """In place of Django's flush, which truncates every table and makes all permissions again."""
+    for alias in test._databases_names(include_mirrors=False):
+        connection = connections[alias]
+        names = set(connection.introspection.django_table_names(only_existing=True))
+        tables = list(map(connection.ops.quote_name, names - KEPT_TABLES))
+        probes = (f"SELECT {n} WHERE EXISTS (SELECT 1 FROM {t})" for n, t in enumerate(tables))
+        with connection.constraint_checks_disabled(), transaction.atomic(alias):
+            cursor = connection.cursor()
+            cursor.execute(" UNION ALL ".join(probes))
+            for (number,) in cursor.fetchall():
+                cursor.execute(f"DELETE FROM {tables[number]}")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_flush():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TransactionTestCase, "_fixture_teardown", empty_used_tables)
+        yield
 
 
 def pytest_addoption(parser):

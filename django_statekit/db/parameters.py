@@ -57,6 +57,8 @@ class Column:
         convert: Callable[..., Any] = self.field.get_db_prep_save
         if _is_constant(values):
             return [convert(values[0], connection)] * len(values)
+        if {self.unchanged}.issuperset(map(type, values)):
+            return list(values)
         return list(map(convert, values, repeat(connection)))
 
     def many(self, connection: BaseDatabaseWrapper, values: Sequence[Any]) -> tuple[str, Any]:

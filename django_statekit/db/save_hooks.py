@@ -103,7 +103,7 @@ def self_setting_fields(model: type[Model]) -> list[AnyField]:
 def save_observers(model: type[Model]) -> Literal["none", "receivers", "wrappers"]:
     """What could tell a compiled UPDATE from a call to `save()`.
 
-    Receivers and fields come before or after the UPDATE. Wrappers are around it, and see its errors.
+    Receivers and fields come before or after the UPDATE. Wrappers surround it, and see its errors.
     """
     if overrides(model, _SAVE_METHODS) or is_patched(Model, *_SAVE_METHODS) or may_cache_queries():
         return "wrappers"

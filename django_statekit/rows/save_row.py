@@ -47,7 +47,7 @@ class StepSave:
             return update(rows, wanted)
 
     def _can_wait(self, values: dict[AnyField, Any]) -> bool:
-        """Whether the UPDATE can go with the step's other writes, or ahead of a receiver's query."""
+        """Whether the UPDATE can wait for the step's other writes, or for a receiver's query."""
         model, data_field = type(self.row.instance), self.bound.data_field
         return (
             self.row.writes.save_observers(model) == "receivers"
