@@ -33,8 +33,6 @@ from .values import IMMUTABLE, decode, fingerprint
 
 T = TypeVar("T")
 
-_UNSCHEDULED = TimerState(None)
-
 
 class MachineCodecs(Protocol):
     """What a step needs of its machine."""
@@ -358,7 +356,7 @@ class Macrostep(Step):
 
     def _start_ticks(self, timer: Timer, entered: datetime) -> None:
         work = self._own_work()
-        work.timers[timer.name] = _UNSCHEDULED  # `result` does it, after the actions
+        work.timers[timer.name] = TimerState(None)  # `result` sets it, after the actions
         if timer.field is None or timer.name not in work.ticks:
             work.ticks[timer.name] = TickState(None if timer.field else entered, self.now)
 
@@ -387,15 +385,19 @@ class Macrostep(Step):
         since, timer_state = self._since(timer), self.timers[timer.name]
         state = (self._work or self._before).ticks[timer.name]
         # An expression has no value yet. The driver asks again once it is saved.
-        series = series_name(since, as_period(every.period)) if isinstance(since, date) else ""
-        if series == state.series and not timer_state.fired and timer_state is not _UNSCHEDULED:
+        series = series_name(since, as_period(every.period)) if isinstance(since, date) else None
+        if series and series == state.series and timer_state.pending:
             return
-        due, number = NEVER, 0
+        due = NEVER
         if schedule := self._schedule(timer, every):
             # By number where possible, so that a change of zone cannot bring a tick back.
-            number = state.number if series == state.series else schedule.first_after(state.after)
+            number = state.number
+            if series != state.series:
+                number = schedule.first_after(state.after)
+                if state.series and schedule.continues(state.series):
+                    number = max(number, state.number)
+            self._own_work().ticks[timer.name] = state._replace(series=series, number=number)
             due = schedule.tick(number)
-        self._own_work().ticks[timer.name] = state._replace(series=series, number=number)
         self.set_timer(timer.name, TimerState(None if due == NEVER else due))
 
     def start_invocations(self, invocations: Iterable[Invocation]) -> None:

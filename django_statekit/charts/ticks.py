@@ -1,7 +1,7 @@
 """The arithmetic of `Every`: which tick comes next, and when."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -62,11 +62,11 @@ def period_name(period: timedelta | relativedelta) -> str:
     return f"{name} at {' '.join(fixed)}" if fixed else name
 
 
-def series_name(since: date | None, period: timedelta | relativedelta) -> str:
-    """Tick numbers mean the same for as long as this does. Empty while there are no ticks."""
+def series_name(since: date, period: timedelta | relativedelta) -> str:
+    """Tick numbers mean the same for as long as this does."""
     if isinstance(since, datetime):
         since = since.astimezone(UTC)
-    return f"{since.isoformat()} {period_name(period)}" if since else ""
+    return f"{since.isoformat()} {period_name(period)}"
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,29 @@ class Schedule:
     period: timedelta | relativedelta
     zone: tzinfo | None
 
+    @property
+    def start(self) -> datetime:
+        since = self.since
+        if not isinstance(since, datetime):
+            since = datetime.combine(since, time.min, self.zone)
+        return since.astimezone(UTC)
+
     def tick(self, number: int) -> datetime:
         """Always counted from `since`, so that a short month or a late worker shifts nothing."""
-        since = self.since
         try:
-            if not isinstance(since, datetime):
-                since = datetime.combine(since, time.min, self.zone)
             if isinstance(self.period, timedelta):
-                return since.astimezone(UTC) + number * self.period
-            wall_clock = since.astimezone(self.zone).replace(tzinfo=self.zone)
+                return self.start + number * self.period
+            wall_clock = self.start.astimezone(self.zone).replace(tzinfo=self.zone)
             return (wall_clock + self.period * number).astimezone(UTC)
         except (OverflowError, ValueError):
             return NEVER  # past the year 9999
+
+    def continues(self, series: str) -> bool:
+        """Whether these are the ticks of that series, moved by less than a period."""
+        since, _, period = series.partition(" ")
+        old = replace(self, since=(datetime if "T" in since else date).fromisoformat(since))
+        is_near = self.start < old.tick(1) and old.start < self.tick(1)
+        return is_near and period == period_name(self.period)
 
     def first_after(self, moment: datetime) -> int:
         beyond = 1

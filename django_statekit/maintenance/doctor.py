@@ -274,7 +274,9 @@ def _has_its_timers(snapshot: Snapshot, fields: dict[str, Any]) -> bool:
             if (ticks := snapshot.ticks.get(timer.name)) is None:
                 return False
             since = fields[every.since] if every.since else ticks.entered
-            if series_name(since, as_period(every.period)) != ticks.series:
+            if bool(since) != bool(timer_state.due):
+                return False
+            if since and series_name(since, as_period(every.period)) != ticks.series:
                 return False
     return True
 

@@ -34,14 +34,19 @@ def fired():
     return []
 
 
+def shift_field(step):
+    step.instance.due_at = F("due_at") + step.payload
+
+
 @pytest.fixture
 def deploy(mount, clock, fired):
     def note(step):
         fired.append((f"{step.now:%m-%d}", step.payload["tick"]))
 
     def deploy(every=MONTHLY, do=note, name="active", target=None):
+        on = {"pause": "paused", "move": To(do=shift_field)}
         states = {
-            name: State(after={every: To(target, do=do)} if every else {}, on={"pause": "paused"}),
+            name: State(after={every: To(target, do=do)} if every else {}, on=on),
             "paused": State(on={"resume": name}),
             "charging": State(after={60: name}),
         }
@@ -99,6 +104,49 @@ def test_it_follows_its_field(deploy, clock, fired):
     Thing.objects.update(due_at=F("due_at") - 10 * DAY)
     clock.advance(25 * DAY)
     assert fired == [("02-28", 1), ("03-21", 2)]
+
+
+def by_save(row, shift):
+    row.due_at += shift
+    row.save()
+
+
+def by_way_of_none(row, shift):
+    since = row.due_at
+    for row.due_at in (None, since + shift):
+        row.save()
+
+
+def by_action(row, shift):
+    row.send("move", shift)
+
+
+@pytest.mark.parametrize("move", [by_save, by_way_of_none, by_action])
+@pytest.mark.parametrize(
+    ("days", "second"), [([1], "04-01"), ([20, 20, -1], "05-11"), ([-3], "03-28")]
+)
+def test_moving_its_field_a_little_repeats_no_tick(deploy, clock, fired, move, days, second):
+    row = deploy().objects.create(due_at=START)
+    clock.advance(28 * DAY)
+    for shift in days:
+        move(fresh(row), shift * DAY)
+    clock.advance(80 * DAY)
+    assert fired[:2] == [("02-28", 1), (second, 2)]
+
+
+def test_moving_its_field_by_a_period_counts_anew(deploy, clock, fired):
+    row = deploy().objects.create(due_at=START)
+    clock.advance(28 * DAY)
+    by_save(fresh(row), 28 * DAY)
+    clock.advance(30 * DAY)
+    assert fired == [("02-28", 1), ("03-28", 1)]
+
+
+def test_an_empty_field_stops_it(deploy, clock, fired):
+    deploy().objects.create(due_at=START)
+    Thing.objects.update(due_at=None)
+    clock.advance(40 * DAY)
+    assert (fired, list(RowScan("default", machine_of(Thing)).run(id))) == ([], [])
 
 
 def test_a_new_timer_owes_no_past_tick(deploy, clock, fired):
