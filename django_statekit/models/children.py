@@ -35,7 +35,11 @@ def _watch(relation: Relation) -> None:
     descriptor = getattr(relation.parent.model, relation.join.definition.relation)
     manager = getattr(descriptor, "related_manager_cls", None)
     if manager and not issubclass(manager, _NoticingManager):
-        descriptor.related_manager_cls = type(manager.__name__, (_NoticingManager, manager), {})
+        descriptor.related_manager_cls = _noticing(manager)
+
+
+def _noticing(manager: type) -> type:
+    return type(manager.__name__, (_NoticingManager, manager), {})
 
 
 class _NoticingManager:
@@ -44,6 +48,10 @@ class _NoticingManager:
     model: type[models.Model]
     field: Any
     instance: models.Model
+
+    def __call__(self, *, manager: str) -> Any:
+        chosen = super().__call__(manager=manager)  # type: ignore[misc]
+        return _noticing(type(chosen))(self.instance)
 
     def add(self, *objs: Any, bulk: bool = True) -> None:
         db = router.db_for_write(self.model, instance=self.instance)

@@ -42,12 +42,11 @@ def join_jobs(row: LockedRow, bound: BoundMachine) -> list[Job]:
 
 
 def wake_joins(row: LockedRow, bound: BoundMachine) -> None:
-    """Make the row's joins due as of its latest notice, which decides a race with a timer."""
-    latest = take_notices(row, bound)
-    if latest is None:
-        return
-    for job in join_jobs(row, bound):
-        if job.due_since and not job.step_failures:
+    """Make the row's joins due as of their latest notices, which decide a race with a timer."""
+    notices = take_notices(row, bound)
+    for job in join_jobs(row, bound) if notices else ():
+        latest = notices.get(bound.machine.chart.joins[job.name].definition.relation)
+        if latest and job.due_since and not job.step_failures:
             due = latest if job.status == Job.Status.WAITING else max(latest, job.due_since)
             job_changes.store(row.writes, job, move(job.state, "put off", due_at=due))
 

@@ -115,14 +115,14 @@ def _leave(writes: PendingWrites, relation: Relation, foreign_key: Any, now: dat
         writes.add_notice(new_notice(writes.db, relation.parent, object_id, name, now))
 
 
-def take_notices(row: LockedRow, bound: BoundMachine) -> datetime | None:
-    """Remove a locked parent's notices, and return the time of the latest."""
+def take_notices(row: LockedRow, bound: BoundMachine) -> dict[str, datetime]:
+    """Remove a locked parent's notices, and return the time of each relation's latest."""
     notices = all_rows(Job, row.db).filter(
         object_id=row.record(bound).object_id, run="", machine=bound.label, kind=Job.Kind.NOTICE
     )
     with row.writes.own_queries():
-        found = list(notices.values_list("id", "created_at"))
-    for job_id, _ in found:
+        found = list(notices.order_by("created_at").values_list("id", "name", "created_at"))
+    for job_id, _, _ in found:
         row.writes.drop_job(job_id)
         row.jobs[job_id] = None
-    return max((created_at for _, created_at in found), default=None)
+    return {relation: created_at for _, relation, created_at in found}

@@ -45,7 +45,7 @@ class PendingWrites:
         self._changes: dict[tuple[type[Model], Any], dict[str, Any]] = {}
         self._entries: list[Entry] = []
         self._jobs: dict[UUID, Job] = {}
-        self._notices: dict[tuple[str, str], Job] = {}
+        self._notices: dict[tuple[str, str, str], Job] = {}
         self._dropped: set[UUID] = set()
         self._wakes: set[Wake] = set()
         self._callbacks: list[Callable[[], object]] = []
@@ -68,7 +68,7 @@ class PendingWrites:
 
     def add_notice(self, notice: Job) -> None:
         """Children that are written together leave one, with the time of the last."""
-        first = self._notices.setdefault((notice.machine, notice.object_id), notice)
+        first = self._notices.setdefault((notice.machine, notice.object_id, notice.name), notice)
         if first is notice:
             self.add_job(notice)
         first.created_at = notice.created_at

@@ -112,6 +112,7 @@ WAYS_TO_GO = {
     "upsert": upserted,
     "action": lambda parcel, other: parcel.send("move", other.pk),
     "add": lambda parcel, other: other.parcels.add(parcel),
+    "add through a manager": lambda parcel, other: other.parcels(manager="objects").add(parcel),
     "set": lambda parcel, other: other.parcels.set([parcel]),
     "remove": lambda parcel, _: parcel.truck.parcels.remove(parcel),
     "clear": lambda parcel, _: parcel.truck.parcels.clear(),
@@ -232,6 +233,19 @@ def test_a_timer_wins_only_if_it_was_due_first(deploy, shipping, lag, finished_a
     lag(timedelta(seconds=10))
     worker.run_due("default")
     assert fresh(truck).state == state
+
+
+def test_other_children_do_not_make_a_join_late(deploy, lag):
+    deploy([Children("parcels", on_done=DONE), Children("trailer")], after={60: "stopped"})
+    truck = Truck.objects.create()
+    parcel, trailer = truck.parcels.create(), Trailer.objects.create(truck=truck)
+    truck.send("ship")
+    worker.run_due("default")
+    parcel.send("deliver")
+    lag(timedelta(seconds=61))
+    trailer.send("pay")
+    worker.run_due("default")
+    assert fresh(truck).state == "done"
 
 
 def test_a_step_that_raises_fails_one_job_which_can_be_retried(deploy, shipping, clock):
