@@ -34,6 +34,10 @@ def charge(call: Call) -> None:
     notify(payment)
 
 
+def is_paid(call: Call) -> bool:
+    return Payment.objects.get(reference=call.context["charge"]).status == Payment.Status.PAID
+
+
 def refund(call: Call) -> None:
     paid = Payment.objects.filter(reference=call.context["charge"], status=Payment.Status.PAID)
     paid.update(status=Payment.Status.REFUNDED)

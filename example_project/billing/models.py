@@ -8,10 +8,11 @@ from django.db import models
 from django_statekit import At, Event, Every, Final, Invoke, Machine, State, Step, To
 from django_statekit.models import StateField, StateMachineMixin
 
-from .gateway import charge, refund
+from .gateway import charge, is_paid, refund
 
 DUNNING_DAYS = [1, 3, 7]
 MONTHLY = Every(relativedelta(months=1), since="trial_ends_at", tz=lambda step: step.instance.zone)
+BY_ANSWER = [To("active", lambda step: step.payload), To("declined")]
 
 
 def open_period(step: Step) -> None:
@@ -41,7 +42,7 @@ machine = Machine(
     initial="trial",
     context={"period": 0, "opened_at": None, "tries": 0, "charge": ""},
     events=dict.fromkeys(["paid", "declined"], Event(payload=str, public=False)),
-    on={"cancel": ".cancelled"},
+    on={"cancel": ".cancelled", "paid": To(), "declined": To()},  # Stale webhooks change nothing.
     states={
         "trial": State(after={At("trial_ends_at"): To("charging", do=open_period)}),
         "active": State(after={MONTHLY: To("charging", do=open_period)}, on={"pause": "paused"}),
@@ -54,7 +55,9 @@ machine = Machine(
         "pending": State(
             defer=["pause", "resume", "cancel"],
             on={"paid": To("active", is_current), "declined": To("declined", is_current)},
+            after={timedelta(days=3): "asking"},  # The webhook may never come.
         ),
+        "asking": State(defer="*", invoke=Invoke(is_paid, on_done=BY_ANSWER, on_error="pending")),
         "declined": State(always=[To("past_due", has_tries_left), "cancelled"]),
         "past_due": State(defer=["pause", "resume"], after={next_try: "charging"}),
         "cancelled": Final(),

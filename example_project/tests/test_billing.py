@@ -108,6 +108,26 @@ def test_a_pause_waits_for_the_charge_in_hand(clock, monkeypatch):
     assert (row.state, paid_periods(row)) == ("paused", [0])
 
 
+@pytest.mark.parametrize(
+    ("customer", "state", "paid"), [("ada", "active", [0, 1]), ("declined", "cancelled", [])]
+)
+def test_the_gateway_is_asked_if_no_webhook_comes(clock, monkeypatch, customer, state, paid):
+    monkeypatch.setattr(gateway, "notify", lambda payment: None)
+    row = subscribe(customer)
+    clock.advance(50 * DAY)
+    row.refresh_from_db()
+    assert (row.state, paid_periods(row)) == (state, paid)
+
+
+def test_a_webhook_after_the_answer_changes_nothing(clock, monkeypatch):
+    post = gateway.notify
+    monkeypatch.setattr(gateway, "notify", lambda payment: None)
+    subscribe("ada")
+    clock.advance(20 * DAY)
+    assert post(Payment.objects.get()) == 204
+    assert Subscription.objects.get().state == "active"
+
+
 def test_an_unsigned_webhook_changes_nothing(clock, client):
     notice = {"subscription": subscribe("ada").pk, "status": "cancel", "charge": "1"}
     assert client.post("/webhooks/gateway/", notice, "application/json").status_code == 403
