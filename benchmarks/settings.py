@@ -29,6 +29,8 @@ CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": f"{RUN}:"}
 CELERY_DB_REUSE_MAX = 1000
 CELERY_TASK_IGNORE_RESULT = True
 
+STATEKIT = {"CONCURRENCY": int(os.environ.get("BENCH_CONCURRENCY", 1))}
+
 INSTALLED_APPS = [
     "django.contrib.admin",
     "django.contrib.auth",

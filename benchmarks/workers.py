@@ -18,6 +18,7 @@ from django.utils import timezone
 
 from django_statekit.models import Entry
 
+from . import concurrency
 from .app import fsm
 from .app.models import FsmOrder, Order
 from .harness import analyze, empty_tables, interleave, report, require, scaled, timed
@@ -123,14 +124,19 @@ def latency():
         done = model.objects.filter(state="done").values_list("pk", "updated_at")
         return median((at - started[pk]).total_seconds() for pk, at in done) * 1000
 
+    def ours(*pace):
+        return sample(Order, lambda order: order.send("work"), *pace)
+
+    burst = (500, 0)
     with worker():
-        for load, *pace in [("one every 20 ms", 100, 0.02), ("a burst of 500", 500, 0)]:
-            samplers = {
-                "ours": partial(sample, Order, lambda order: order.send("work"), *pace),
-                "fsm": partial(sample, FsmOrder, fsm_start, *pace),
-            }
-            times = interleave(samplers, 3)
+        for load, *pace in [("one every 20 ms", 100, 0.02), ("a burst of 500", *burst)]:
+            theirs = partial(sample, FsmOrder, fsm_start, *pace)
+            times = interleave({"ours": partial(ours, *pace), "fsm": theirs}, 3)
             report(f"Latency of a call, {load}", times["ours"], "fsm and a task", times["fsm"])
+    with concurrency.worker("statekit run", 1):
+        ours(1, 0)
+        watched = interleave({"ours": partial(ours, *burst)}, 3)["ours"]
+    report("The same burst through statekit run", watched, "fsm and a task", times["fsm"])
 
 
 def invocations():

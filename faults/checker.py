@@ -1,6 +1,7 @@
 """Judges a finished run from its tables and ledger. It shares no code with the library."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from datetime import timedelta
 from itertools import pairwise
@@ -24,6 +25,8 @@ MOVES = {
     ("open", "restock", "depot"): ("open", 0),
 }
 DELAYS = {"awaiting_payment": timedelta(seconds=4), "paid": timedelta(seconds=1)}
+AT_ONCE, A_SECOND = 2, 8  # calls to each bank
+LEASE = 3
 PAID = ("paid", "packed", "shipped")
 
 
@@ -41,13 +44,16 @@ class Evidence:
     def __init__(self, query, ledger):
         self.orders = {row["id"]: row for row in query("SELECT * FROM shop_order")}
         (self.depot,) = query("SELECT * FROM shop_depot")
-        self.jobs = query("SELECT * FROM django_statekit_job")
+        self.fuses = query("SELECT * FROM shop_fuse")
+        jobs = query("SELECT * FROM django_statekit_job")
+        self.jobs = [job for job in jobs if job["machine"] != "shop.fuse.state"]
+        self.fuse_jobs = [job for job in jobs if job["machine"] == "shop.fuse.state"]
         self.entries = query("SELECT * FROM django_statekit_entry ORDER BY version, stored_at")
         self.histories, self.depot_history = defaultdict(list), []
         for entry in self.entries:
             if entry["machine"] == "shop.depot.state":
                 self.depot_history.append(entry)
-            else:
+            elif entry["machine"] == "shop.order.state":
                 self.histories[int(entry["object_id"])].append(entry)
         self.ledger = ledger
 
@@ -162,9 +168,62 @@ def jobs(evidence):
             yield f"order {order} is still charging"
 
 
+def _running_at_once(evidence):
+    """For each attempt, its bank and how many of that bank's were running as it began.
+
+    One that was killed, frozen or too slow lost its slot at a time that the ledger does not show,
+    so only those that ended within a lease of their claim count.
+    """
+    ends = {line["id"]: line["at"] for line in evidence.lines("end")}
+    begun = evidence.lines("begin")
+    # The least that the two clocks differ by is that of an attempt which began at once.
+    offset = min((line["at"] - line["claimed"] for line in begun), default=0)
+    changes = []
+    for line in begun:
+        if ends.get(line["id"], math.inf) < line["claimed"] + offset + LEASE - 0.1:
+            changes += [(line["at"], 1, line["bank"]), (ends[line["id"]], -1, line["bank"])]
+    running = Counter()
+    for _, change, bank in sorted(changes):
+        running[bank] += change
+        if change > 0:
+            yield bank, running[bank]
+
+
+def limits(evidence):
+    for bank, running in _running_at_once(evidence):
+        if running > AT_ONCE:
+            yield f"bank {bank} had {running} calls at once"
+    claims = defaultdict(list)
+    for line in evidence.lines("begin"):
+        claims[line["bank"]].append(line["claimed"])
+    for bank, times in claims.items():
+        times.sort()
+        for first, later in zip(times, times[A_SECOND:], strict=False):
+            if later - first < 0.999:
+                yield f"bank {bank} had {A_SECOND + 1} calls in {later - first:.3f} seconds"
+
+
+def stops(evidence):
+    for stop in evidence.lines("stop"):
+        for line in evidence.lines("begin"):
+            # A claim that was under way at the signal still starts its calls.
+            if line["group"] == stop["group"] and (late := line["at"] - stop["at"]) > 2:
+                yield f"a worker began a call {late:.1f} seconds after SIGTERM"
+
+
+def poison(evidence):
+    failed = {int(job["object_id"]) for job in evidence.fuse_jobs if job["status"] == "failed"}
+    for fuse in evidence.fuses:
+        found = (fuse["state"], fuse["id"] in failed)
+        if found != (("lit", True) if fuse["is_poisoned"] else ("spent", False)):
+            yield f"fuse {fuse['id']} is {fuse['state']}, and the failed timers are {failed}"
+    if (deaths := len(evidence.lines("poisoned"))) > 3:
+        yield f"the poisoned timer killed {deaths} processes"
+
+
 def check(evidence):
     """The violations of each rule, by its name."""
-    rules = (sends, histories, timers, money, calls, outputs, messages, jobs)
+    rules = (sends, histories, timers, money, calls, outputs, messages, jobs, limits, stops, poison)
     return {rule.__name__: list(rule(evidence)) for rule in rules}
 
 
@@ -181,5 +240,9 @@ def figures(evidence):
         "refunds": refunded.total(),
         "outputs": len({(line["order"], line["number"]) for line in heard}),
         "messages": sum(entry["event"] == "reserve" for entry in evidence.depot_history),
+        "most calls to one bank at once": max(
+            (n for _, n in _running_at_once(evidence)), default=0
+        ),
+        "processes killed by the poisoned timer": len(evidence.lines("poisoned")),
         "broker messages sent twice": len(evidence.lines("duplicate")),
     }

@@ -4,10 +4,10 @@ import json
 import os
 
 
-def write(kind, **facts):
+def write(kind, *, file=None, **facts):
     # One write to a file opened for appending: lines never mix, and no lock outlives a kill.
-    with open(os.environ["FAULTS_LEDGER"], "ab", buffering=0) as file:
-        file.write(json.dumps({"kind": kind, **facts}).encode() + b"\n")
+    with open(file or os.environ["FAULTS_LEDGER"], "ab", buffering=0) as lines:
+        lines.write(json.dumps({"kind": kind, **facts}).encode() + b"\n")
 
 
 def read(path):

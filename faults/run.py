@@ -2,13 +2,16 @@
 
 import random
 import signal
+import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 
-from . import sabotage
+from . import ledger, sabotage
 from .plan import CLOSER, SENDERS
 from .processes import Process, Worker, celery
+from .servers import BrokerNode
 
 APP = "faults.shop.app"
 _SKEWS = (0, 0, 20)
@@ -16,13 +19,14 @@ _FREEZE = 5  # longer than a lease
 _QUIET = 20  # with no progress for this long, whatever is left is stuck
 _PROGRESS = """
     SELECT (SELECT COUNT(*) FROM django_statekit_entry) AS entries, COUNT(*) AS live
-    FROM django_statekit_job WHERE status NOT IN ('applied', 'abandoned')
+    FROM django_statekit_job WHERE status NOT IN ('applied', 'abandoned', 'failed')
 """
 
 
 class Run:
     def __init__(self, stack, folder, database, broker, *, seed, orders, without):
         self.stack, self.folder, self.database, self.broker = stack, folder, database, broker
+        self.first_node = stack.enter_context(BrokerNode(broker, folder))
         self.orders, self.without = orders, without
         self.dice = random.Random(seed)
         self.faults = Counter()
@@ -31,7 +35,7 @@ class Run:
         self.env = {
             "DJANGO_SETTINGS_MODULE": "faults.shop.settings",
             "FAULTS_DATABASE": database.url,
-            "FAULTS_BROKER": broker.url,
+            "FAULTS_BROKER": f"{self.first_node.url} {broker.url}",
             "FAULTS_LEDGER": str(self.ledger),
             "FAULTS_SEED": str(seed),
             "FAULTS_WITHOUT": without or "",
@@ -49,12 +53,15 @@ class Run:
             self.freeze_worker,
             self.empty_broker,
             self.crash_database,
+            self.stop_worker,
+            self.fail_over,
         ]
-        while not self.faults or self.is_sending():
+        self.inflict(self.poison_timer)
+        while len(self.faults) <= len(faults) or self.is_sending():
             for fault in self.dice.sample(faults, len(faults)):
                 time.sleep(self.dice.uniform(1, 3))
                 self.inflict(fault)
-                if len(self.faults) == len(faults) and not self.is_sending():
+                if len(self.faults) > len(faults) and not self.is_sending():
                     break
         self.inflict(self.black_out)
         self.settle()
@@ -122,6 +129,31 @@ class Run:
     def kill_worker(self):
         self.restart(self.dice.choice(self.workers))
 
+    def stop_worker(self):
+        """As a deploy does. Its processes must start no call once they have had time to hear."""
+        worker = self.dice.choice(self.workers)
+        if " ready." in worker.output():
+            worker.child.send_signal(signal.SIGTERM)
+            ledger.write("stop", at=time.monotonic(), group=worker.child.pid, file=self.ledger)
+            with suppress(subprocess.TimeoutExpired):
+                worker.child.wait(_FREEZE * 2)
+        self.restart(worker)
+
+    def poison_timer(self):
+        fuses = "Fuse.objects.bulk_create(Fuse(is_poisoned=n == 10) for n in range(20))"
+        self.python(f"from faults.shop.models import Fuse; {fuses}")
+
+    def fail_over(self):
+        """The first URL in the list dies, and stays dead until this fault comes round again."""
+        if self.first_node.is_running():
+            self.first_node.kill()
+        else:
+            self.first_node.start()
+
+    def python(self, script):
+        command = [sys.executable, "-c", f"import {APP}; {script}"]
+        Process(command, self.folder / "scripts.log", self.env).run()
+
     def kill_beat(self):
         self.restart(self.beat, after=1)
 
@@ -139,6 +171,7 @@ class Run:
 
     def black_out(self):
         """Lose the last wake-ups. No later send will come to make up for them."""
+        self.first_node.kill()
         for worker in self.workers:
             worker.kill()
         self.sender(CLOSER).run()

@@ -15,7 +15,7 @@ def remove_lock():
 def remove_sweep():
     from django_statekit.jobs import worker
 
-    worker.sweep = lambda db: None
+    worker.sweep = lambda db: True
 
 
 def remove_token():
@@ -30,7 +30,13 @@ def remove_token():
     rules.end_attempt = end_as_if_in_time
 
 
-REMOVE = {"lock": remove_lock, "sweep": remove_sweep, "token": remove_token}
+def remove_limit():
+    from django_statekit.jobs import limits
+
+    limits.Buckets.admit = lambda *args: True
+
+
+REMOVE = {"limit": remove_limit, "lock": remove_lock, "sweep": remove_sweep, "token": remove_token}
 
 # The unique index on versions stands behind the lock, and would turn each race into an error.
 SQL = {"lock": "ALTER TABLE django_statekit_entry DROP CONSTRAINT statekit_entry_version"}

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -156,6 +157,16 @@ class RabbitMQ(Server):
     def kill(self):
         super().kill()
         self.mapper.kill()
+
+
+class BrokerNode(Server):
+    """Another way in to a broker, which can die while the broker lives."""
+
+    def __init__(self, broker, folder):
+        self.port = free_port()
+        self.url = broker.url.replace(f":{broker.port}/", f":{self.port}/")
+        command = [sys.executable, "-m", "faults.relay", self.port, broker.port]
+        super().__init__(command, folder / "relay.log")
 
 
 DATABASES = {"postgresql": PostgreSQL, "mariadb": MariaDB}

@@ -1,6 +1,8 @@
 """The same order in each library: "flip" moves it between a and b."""
 
+import asyncio
 import os
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -20,6 +22,14 @@ def deadline(step):
 
 def no_op(call):
     return None
+
+
+async def wait_async(call):
+    await asyncio.sleep(0.2)
+
+
+def wait_sync(call):
+    time.sleep(call.input)
 
 
 @dataclass
@@ -57,12 +67,18 @@ machine = Machine(
                 "arm": "armed",
                 "wait": "waiting",
                 "work": "working",
+                "await": "awaiting",
+                "sleep": "sleeping",
+                "dawdle": "dawdling",
             }
         ),
         "b": State(on={"flip": "a", "reprice": reprice("a"), "risk": To("a", do=break_some)}),
         "armed": State(after={timedelta(seconds=30): "expired"}),
         "waiting": State(after={deadline: "expired"}, on={"poke": "waiting"}),
         "working": State(invoke=Invoke(no_op, on_done="done")),
+        "awaiting": State(invoke=Invoke(wait_async, on_done="done")),
+        "sleeping": State(invoke=Invoke(wait_sync, input=0.2, on_done="done")),
+        "dawdling": State(invoke=Invoke(wait_sync, input=3, on_done="done")),
         "expired": State(),
         "done": State(),
     },

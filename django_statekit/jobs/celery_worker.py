@@ -56,11 +56,13 @@ class _Host:
         """All that a message could ask of this worker."""
         if self.controller is None:
             return {}
+        return {db: self._duty(db) for db in candidate_databases()}
+
+    def _duty(self, db: str) -> Duty:
         amqp = self.controller.app.amqp
         queues = set(amqp.queues.consume_from)
-        has_default = amqp.router.route(routing(), RUN_TASK)["queue"].name in queues
-        duty = Duty(has_default, queues | {""} if has_default else queues)
-        return dict.fromkeys(candidate_databases(), duty)
+        route = amqp.router.route(routing(), RUN_TASK, (db, Job.Lane.STEPS.value, "", None), {})
+        return Duty(True, queues | {""}) if route["queue"].name in queues else Duty(False, queues)
 
 
 class _Task:

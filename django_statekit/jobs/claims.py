@@ -172,6 +172,7 @@ class _ClaimBatch:
             limits = {key: limit for each in wanted for key, limit in each.limits.items()}
             buckets = Buckets(self.writes, limits, lines) if limits or lines else None
             if buckets:
+                self.now = buckets.now  # It may have waited for them.
                 wanted = _within_limits(buckets, wanted)
             calls = list(self._begin(wanted[: self.count]))
             if buckets:

@@ -1,5 +1,6 @@
 """The three loops that a worker process has for each database. None of them runs a call."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -28,6 +29,7 @@ _LINGER = 0.015  # In a burst the next job is this near, and a look is quicker t
 _GLANCE = 0.001
 _BUSY_PAUSE = 0.05
 _CLAIM = 200  # jobs in one transaction
+_GATHER = 0.02  # While calls are queueing, results are gathered for this long to make a batch.
 _MOST_RESULTS = 2 * CHUNK  # in memory, waiting for their steps
 _CANCEL_CHECK = 0.5
 
@@ -197,7 +199,9 @@ class CallLoop(Loop):
     def _claim(self) -> bool:
         """From the share whose turn it is. Says whether it had any job."""
         jobs, pool, desk = self.jobs, self.pool, self.desk
-        count = pool.reserve(min(-(-pool.free // len(jobs.shares)), _CLAIM))
+        # Calls that all start together end together, and their slots then wait for each other.
+        most = min(max(pool.size // 4, 10), _CLAIM)
+        count = pool.reserve(min(math.ceil(pool.free / len(jobs.shares)), most))
         try:
             claimer = Claimer(self.db, True, pool.size > 1, desk.attempts)
             # One more than there are slots for shows whether another worker is needed.
@@ -264,6 +268,7 @@ class StepLoop(Loop, StepWatcher):
         self.desk, self.shared = desk, desk.shared
         self.jobs, self.taker = DueJobs(desk.db, Job.Lane.STEPS), StepTaker(desk.db)
         self.is_asked_to_look = False
+        self.applied_at = 0.0
         # For the watchdog
         self.connection: Any = None
         self.progress: tuple[float, Sequence[Any]] | None = None  # since when, and the locked keys
@@ -276,7 +281,7 @@ class StepLoop(Loop, StepWatcher):
     def turn(self) -> float | None:
         self.connection, jobs = connections[self.db], self.jobs
         self.is_asked_to_look |= self.error is not None
-        self._run_steps(_take(self.desk.results, CHUNK))
+        self._apply_results()
         if not self.desk.duty.steps or self.is_retired:
             jobs.shares.clear()
             return 0 if self.desk.results else None
@@ -292,6 +297,14 @@ class StepLoop(Loop, StepWatcher):
         if jobs.shares or self.desk.results:
             return 0
         return _wait_for_upcoming(jobs, self.shared)
+
+    def _apply_results(self) -> None:
+        results = self.desk.results
+        if 0 < len(results) < _CLAIM and self.desk.calls.jobs.shares:
+            time.sleep(max(self.applied_at + _GATHER - time.monotonic(), 0))
+        if results:
+            self._run_steps(_take(results, CHUNK))
+            self.applied_at = time.monotonic()
 
     def _run_steps(self, steps: Sequence[TakenStep]) -> int:
         try:

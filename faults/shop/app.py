@@ -18,10 +18,12 @@ django.setup()
 
 def shorten_waits():
     """After a crash these take a minute, which would be most of a run."""
-    from django_statekit.jobs import messages
+    from django_statekit.jobs import claims, messages
+    from django_statekit.lifecycle import rules
     from django_statekit.rows import job_changes
 
     job_changes.RECHECK = messages._LEASE = timedelta(seconds=3)
+    claims.LEASE = rules.STEP_LEASE = timedelta(seconds=3)
 
 
 def publish_some_twice():

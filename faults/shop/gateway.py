@@ -10,6 +10,24 @@ from django_statekit.retry import Permanent
 from faults import ledger
 
 LEASE = 3
+AT_ONCE = 2  # for each of the two banks
+RATE = (8, 1)  # likewise
+
+
+def bank_of(call):
+    return call.context["order"] % 2
+
+
+def watched(call, proceed):
+    """Notes when each attempt began and ended, by a clock that no skew touches."""
+    facts = {"bank": bank_of(call), "id": os.urandom(8).hex()}
+    # The deadline was set by the database's clock, in the transaction that counted the attempt.
+    claimed = call.deadline.timestamp() - LEASE
+    ledger.write("begin", at=time.monotonic(), claimed=claimed, group=os.getpgrp(), **facts)
+    try:
+        return proceed(call)
+    finally:
+        ledger.write("end", at=time.monotonic(), **facts)
 
 
 def charge(call):
@@ -19,7 +37,7 @@ def charge(call):
         raise Permanent("The card was declined.")
     if luck < 0.15:
         raise ConnectionError("The gateway is busy.")
-    time.sleep(luck / 20)
+    time.sleep(luck / 8)
     ledger.write("charge", order=order, key=call.key, attempt=call.attempt)
     if order % 25 == 11 and (call.attempt == 1 or order % 2):
         # Even orders are paid on their next attempt. Odd ones never get an answer.

@@ -1,12 +1,18 @@
+import os
+import signal
+
 from django.db import models
 
 from django_statekit import Final, Invoke, Machine, State, To
+from django_statekit.middleware import Limit
 from django_statekit.models import StateField, StateMachineMixin
 from django_statekit.retry import Constant, Retry
+from faults import ledger
 
 from . import gateway
 
 RETRY = Retry(attempts=8, backoff=Constant(0.2))
+LIMIT = Limit("bank", concurrency=gateway.AT_ONCE, rate=gateway.RATE, key=gateway.bank_of)
 
 
 def remember_order(step):
@@ -44,6 +50,7 @@ order_machine = Machine(
                 on_done=To("paid", do=[announce, announce, tell_depot]),
                 on_error="declined",
                 compensate=gateway.refund,
+                middleware=[LIMIT, gateway.watched],
             ),
         ),
         "paid": State(after={1: "packed"}),
@@ -62,6 +69,32 @@ depot_machine = Machine(
     context={"count": 0},
     states={"open": State(on={"reserve": To(do=count), "restock": To(do=count)})},
 )
+
+
+def explode(step):
+    if step.instance.is_poisoned:
+        ledger.write("poisoned")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+fuse_machine = Machine(
+    "fuse",
+    initial="lit",
+    states={
+        "lit": State(after={1: To("spent", do=explode)}, on={"snuff": "spent"}),
+        "spent": Final(),
+    },
+)
+
+
+class Fuse(StateMachineMixin, models.Model):
+    """Their timers fall due together, and one of them kills its process."""
+
+    state = StateField(fuse_machine)
+    is_poisoned = models.BooleanField()
+
+    def __str__(self):
+        return f"Fuse {self.pk}"
 
 
 class Depot(StateMachineMixin, models.Model):

@@ -15,13 +15,34 @@ def entry(machine, version, second, event, source, target, payload=None):
     return row | step | {"reason": event, "created_at": at, "stored_at": at}
 
 
+STOP = {"kind": "stop", "at": 0, "group": 7}
+
+
+def attempts(count, gap, length):
+    for n in range(count):
+        yield {"kind": "begin", "id": n, "bank": 0, "group": 7, "at": n * gap, "claimed": n * gap}
+        yield {"kind": "end", "id": n, "at": n * gap + length}
+
+
 @pytest.fixture
 def run():
     """One order, paid and packed."""
     return SimpleNamespace(
         order=[{"id": 1, "state": "packed", "state_data": {"version": 5}}],
         depot=[{"state": "open", "state_data": {"version": 2, "context": {"count": 1}}}],
-        job=[{"kind": "invocation", "object_id": "1", "status": "applied"}],
+        fuse=[
+            {"id": 1, "state": "lit", "is_poisoned": True},
+            {"id": 2, "state": "spent", "is_poisoned": False},
+        ],
+        job=[
+            {
+                "machine": "shop.order.state",
+                "kind": "invocation",
+                "object_id": "1",
+                "status": "applied",
+            },
+            {"machine": "shop.fuse.state", "kind": "timer", "object_id": "1", "status": "failed"},
+        ],
         entry=[
             entry("order", 1, 0, "statekit.create", "", "cart"),
             entry("order", 2, 0, "checkout", "cart", "awaiting_payment"),
@@ -48,6 +69,7 @@ def broken_rules(run):
 
 
 def test_a_sound_run_passes(run):
+    run.ledger += attempts(20, gap=0.13, length=0.25)
     assert broken_rules(run) == []
 
 
@@ -65,6 +87,12 @@ def test_a_sound_run_passes(run):
         ("outputs", lambda run: run.ledger.pop()),
         ("messages", lambda run: run.entry[6].update(payload=2)),
         ("jobs", lambda run: run.job[0].update(status="running")),
+        ("limits", lambda run: run.ledger.extend(attempts(3, gap=0.2, length=0.5))),
+        ("limits", lambda run: run.ledger.extend(attempts(9, gap=0.1, length=0.05))),
+        ("stops", lambda run: run.ledger.extend([STOP, *attempts(4, gap=1, length=0.1)])),
+        ("poison", lambda run: run.job[1].update(status="pending")),
+        ("poison", lambda run: run.fuse[1].update(state="lit")),
+        ("poison", lambda run: run.ledger.extend([{"kind": "poisoned"}] * 4)),
     ],
 )
 def test_damage_breaks_its_rule(run, rule, damage):
