@@ -43,6 +43,10 @@ class StatekitConfig(AppConfig):
             from .admin.plain_admins import patch_sites
 
             patch_sites()
+        if apps.is_installed("auditlog"):
+            from .models import auditlog
+
+            auditlog.connect()
         if find_spec("rest_framework"):
             from .rest.patches import patch_on_first_use
 

@@ -1,5 +1,6 @@
 """The library's tables. They live on the database of the rows that they describe."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from operator import attrgetter
 from typing import Any, ClassVar, Self
@@ -12,19 +13,42 @@ from .charts.actors import Actor as Actor
 from .columns import LiveIndex, UTCField, ValueField, new_id
 from .lifecycle.phases import JobState
 from .lifecycle.rules import STEP_STRIKES
+from .query_caches import uncached
 
 _state_columns = attrgetter(*JobState._fields)
 
 
-class OfRow(models.Model):
+class _UncachedManager(models.Manager[Any]):
+    def get_queryset(self) -> models.QuerySet[Any]:
+        return uncached(super().get_queryset())
+
+
+class Table(models.Model):
+    """Never read from a query cache: workers act on what they read, and write by compiled SQL."""
+
+    objects: ClassVar[models.Manager[Self]] = _UncachedManager()
+
+    class Meta:
+        abstract = True
+
+    def refresh_from_db(
+        self,
+        using: str | None = None,
+        fields: Iterable[str] | None = None,
+        from_queryset: models.QuerySet[Any] | None = None,
+    ) -> None:
+        if from_queryset is None:
+            from_queryset = type(self).objects.db_manager(using, hints={"instance": self}).all()
+        super().refresh_from_db(using, fields, from_queryset)
+
+
+class OfRow(Table):
     """Belongs to one machine on one row. A key that is used again starts a new run."""
 
     id = models.UUIDField(primary_key=True, default=new_id, editable=False)
     machine = models.CharField(_("machine"), max_length=255)  # "shop.order.state"
     object_id = models.CharField(_("row"), max_length=255)
     run = models.CharField(max_length=16)
-
-    objects: ClassVar[models.Manager[Self]] = models.Manager()
 
     class Meta:
         abstract = True
@@ -95,7 +119,7 @@ class Entry(OfRow):
         return self.payload["outcome"] if has_outcome and self.payload else None
 
 
-class RenamedState(models.Model):
+class RenamedState(Table):
     """What a value in history, up to a time, is called today. `RenameState` adds these."""
 
     id = models.AutoField(primary_key=True)
@@ -228,7 +252,7 @@ class Job(OfRow):
         return bool(is_backing_off) or self.is_dangerous
 
 
-class LimitBucket(models.Model):
+class LimitBucket(Table):
     """What one key of a `Limit` has in use. `jobs.limits` says how it works."""
 
     key_hash = models.CharField(max_length=64, primary_key=True)
@@ -247,7 +271,7 @@ class LimitBucket(models.Model):
         return self.name
 
 
-class PausedLimit(models.Model):
+class PausedLimit(Table):
     name_hash = models.CharField(max_length=64, primary_key=True)
     name = models.CharField(max_length=100)
     since = UTCField()
@@ -259,7 +283,7 @@ class PausedLimit(models.Model):
         return self.name
 
 
-class Circuit(models.Model):
+class Circuit(Table):
     """The failure count that `ThrottleErrors` shares between workers."""
 
     key_hash = models.CharField(max_length=64, primary_key=True)
@@ -273,7 +297,7 @@ class Circuit(models.Model):
         return self.key_hash
 
 
-class FittedChart(models.Model):
+class FittedChart(Table):
     """The chart that `migrate` last fitted one machine's rows to."""
 
     machine = models.CharField(max_length=255, primary_key=True)
@@ -292,7 +316,7 @@ class FittedChart(models.Model):
         return self.machine
 
 
-class SelectionChunk(models.Model):
+class SelectionChunk(Table):
     """Some of the rows that were selected for an action in the admin, with what became of them."""
 
     id = models.UUIDField(primary_key=True, default=new_id)
@@ -314,7 +338,7 @@ class SelectionChunk(models.Model):
         return f"{self.action}, part {self.number + 1}"
 
 
-class Heartbeat(models.Model):
+class Heartbeat(Table):
     """One row: when this database's jobs were last looked through."""
 
     id = models.PositiveSmallIntegerField(primary_key=True)

@@ -12,6 +12,8 @@ from django.db.models import Field, Model, Q, QuerySet, Window
 from django.db.models.expressions import Col, RawSQL
 from django.db.models.sql import Query
 
+from django_statekit.query_caches import uncached
+
 CHUNK = 500  # rows locked in one transaction
 PAGE = 2000  # rows read in one query
 _KEYS_IN_MEMORY = 1 << 20  # bytes
@@ -20,8 +22,8 @@ T = TypeVar("T")
 
 
 def all_rows(model: type[Model], db: str) -> QuerySet[Any]:
-    """Not through a manager: a project's may filter, join or annotate."""
-    return QuerySet(model, using=db)
+    """Not through a manager, which may filter, join or annotate, nor from a query cache."""
+    return uncached(QuerySet(model, using=db))
 
 
 def write_database(instance: Model) -> str:
@@ -90,7 +92,7 @@ def only_loaded(rows: QuerySet[Any]) -> list[str] | None:
 
 def distinct_values(rows: QuerySet[Any], *columns: str) -> list[Any]:
     """Of the rows that `update()` would write, which ignores `select_for_update()`."""
-    values = rows.order_by().values_list(*columns).distinct()
+    values = uncached(rows).order_by().values_list(*columns).distinct()
     values.query.select_for_update = False
     return list(values)
 

@@ -19,6 +19,7 @@ from django_statekit.charts.machine import DROPPED, TRANSITION
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import DeferredEvent, Result, Snapshot
 from django_statekit.charts.storage import with_stored_context
+from django_statekit.error_reports import report
 from django_statekit.lifecycle import hooks, rules
 from django_statekit.lifecycle.phases import JobState
 from django_statekit.lifecycle.steps import offer_outcome, without_job
@@ -334,9 +335,9 @@ class Executor:
         """Record a failure, and drop what the failed code had asked to send."""
         this_thread.state.outbox.clear()
         self._failures.append(Failure(kind, name, error))
-        # The type alone: an error's text may hold private data.
-        message = 'In machine "%s", the %s "%s" failed with %s.'
-        logger.error(message, self.machine.name, kind, name, type(error).__name__)
+        what = f'In machine "{self.machine.name}", the {kind} "{name}"'
+        message = f"{what} failed with {type(error).__name__}."
+        report(logger, logging.ERROR, message, error)
 
     def _report_step(self, kind: str, name: str, error: Exception, failures: int) -> None:
         """A step that raises is tried again, and only its first error is reported."""

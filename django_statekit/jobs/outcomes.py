@@ -1,5 +1,6 @@
 """What follows a claim: renewing leases while calls run, and storing how the attempts ended."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from django_statekit.db.querysets import all_rows, chunks
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import Phase, move
 from django_statekit.logs import log_error
-from django_statekit.middleware import Failed, Outcome
+from django_statekit.middleware import Failed, Outcome, Retrying
 from django_statekit.rows import job_changes
 from django_statekit.rows.bound_machine import machine_by_label
 from django_statekit.rows.pending_writes import PendingWrites
@@ -67,6 +68,9 @@ def _store(writes: PendingWrites, job: Job, ended: Ended, now: datetime) -> Phas
         return job.state.phase
     if is_in_time and isinstance(outcome, Failed):
         log_error(f"The {job} failed on attempt {job.attempts}", outcome.error)
+    elif is_in_time and isinstance(outcome, Retrying):
+        what = f"The {job} raised on attempt {job.attempts}, and will be retried"
+        log_error(what, outcome.error, logging.WARNING)
     state = rules.end_attempt(job.state, now, ended.claim.job.state, outcome)
     has_step = is_in_time and state.phase is Phase.STEP_DUE
     if has_step:

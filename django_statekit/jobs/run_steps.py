@@ -3,6 +3,7 @@
 Taking is committed first, so that a step which kills its process leaves a trace.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
@@ -17,6 +18,7 @@ from django.db.models.functions import Coalesce
 from django_statekit.charts.errors import Stranded
 from django_statekit.db import select_sql
 from django_statekit.db.querysets import CHUNK, all_rows
+from django_statekit.error_reports import report
 from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import move
 from django_statekit.logs import logger
@@ -104,7 +106,7 @@ def set_aside(db: str, steps: Sequence[TakenStep], why: str) -> None:
     with job_changes.locked_jobs(db, [step.id for step in steps], "wait") as (writes, jobs, now):
         for job in jobs:
             if job.is_due(Job.Lane.STEPS, now):
-                logger.error("The %s has failed. %s", job, why)
+                report(logger, logging.ERROR, f"The {job} has failed. {why}", RuntimeError(why))
                 job_changes.store(writes, job, rules.step_lost(job.state, why))
 
 

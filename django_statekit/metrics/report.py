@@ -3,6 +3,8 @@
 import logging
 from typing import Literal
 
+from django_statekit.error_reports import report
+
 from .collectors import Collector
 
 logger = logging.getLogger("django_statekit.metrics")
@@ -74,8 +76,5 @@ def _report(method: str, *args: object) -> None:
         # Once only: a broken collector would otherwise add a log line to every event.
         if not _warned:
             _warned = True
-            logger.error(
-                "The metrics collector raised %s for %s. Measurements are being lost.",
-                type(error).__name__,
-                args[0],
-            )
+            what = f"The metrics collector raised {type(error).__name__} for {args[0]}."
+            report(logger, logging.ERROR, f"{what} Measurements are being lost.", error)

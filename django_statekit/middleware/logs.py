@@ -6,6 +6,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from django_statekit.error_reports import reportable
+
 from .call import Call, Proceed
 from .outcomes import Failed, Outcome, Postponed, Retrying, Succeeded
 
@@ -16,7 +18,7 @@ logger = logging.getLogger("django_statekit.middleware")
 class Logging:
     """Log each attempt, at the level for how it ended.
 
-    An error's text may hold private data, so only its type is logged unless `tracebacks` is set.
+    An error's text may hold private data, so it is left out unless `tracebacks` is set.
     """
 
     logger: logging.Logger | str = logger
@@ -56,23 +58,24 @@ class Logging:
                 why = "permanent" if gave_up is None else type(gave_up).__name__
                 level, ending = self.failure, f"raised {error_type}, giving up: {why}"
         to = logging.getLogger(self.logger) if isinstance(self.logger, str) else self.logger
-        to.log(
-            level,
-            "%s %s: attempt %d of %d %s (%.3fs)",
-            call.machine,
-            call.name,
-            call.attempt,
-            call.retry.attempts,
-            ending,
-            duration,
-            exc_info=error if self.tracebacks else None,
-            extra={
-                "machine": call.machine,
-                "invocation": call.name,
-                "key": call.key,
-                "attempt": call.attempt,
-                "duration": duration,
-                "error_type": error_type,
-                "permanent": isinstance(outcome, Failed) and outcome.gave_up is None,
-            },
-        )
+        with reportable(error, self.tracebacks) as shown:
+            to.log(
+                level,
+                "%s %s: attempt %d of %d %s (%.3fs)",
+                call.machine,
+                call.name,
+                call.attempt,
+                call.retry.attempts,
+                ending,
+                duration,
+                exc_info=shown,
+                extra={
+                    "machine": call.machine,
+                    "invocation": call.name,
+                    "key": call.key,
+                    "attempt": call.attempt,
+                    "duration": duration,
+                    "error_type": error_type,
+                    "permanent": isinstance(outcome, Failed) and outcome.gave_up is None,
+                },
+            )

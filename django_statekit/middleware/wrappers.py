@@ -1,11 +1,13 @@
 """Middleware that changes how an attempt runs or ends."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from django_statekit.error_reports import report, reportable
 from django_statekit.retry import Permanent, RetryAfter, as_timedelta
 from django_statekit.retry.errors import Errors, check_errors, matches
 
@@ -37,7 +39,8 @@ class Recover(_ErrorFilter):
             if isinstance(error, self._DELIBERATE) or self._lists(error):
                 raise
             message = f"{call.machine} {call.name} crashed with {type(error).__name__}."
-            logger.error(message)
+            with reportable(error) as shown:
+                logger.error(message, exc_info=shown)
             raise Crashed(message) from error
 
 
@@ -135,4 +138,5 @@ def _store_may_fail() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logger.error("The circuit store raised %s. Calls go on unchecked.", type(error).__name__)
+        message = f"The circuit store raised {type(error).__name__}. Calls go on unchecked."
+        report(logger, logging.ERROR, message, error)

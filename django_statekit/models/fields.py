@@ -16,6 +16,7 @@ from pydantic_core import from_json
 from django_statekit.changes.history import NO_HISTORY
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import known_path
+from django_statekit.charts.values import conceal
 from django_statekit.db.querysets import all_rows, write_database
 from django_statekit.machine import Machine
 from django_statekit.rows.bound_machine import BoundMachine
@@ -78,7 +79,10 @@ class StateDataField(_MachineColumn[Any], models.JSONField):
         return super().from_db_value(value, expression, connection)
 
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
-        if self.is_copy or (add and not self.owner):
+        if self.is_copy:
+            # An audit trail outlives the secret's use, so it gets a mask, as history does.
+            return conceal(super().pre_save(model_instance, add))
+        if add and not self.owner:
             return super().pre_save(model_instance, add)
         attributes = vars(model_instance)
         if self.owner and add:

@@ -13,6 +13,7 @@ from django_statekit.charts.definition import SYSTEM
 from django_statekit.charts.errors import suggestion
 from django_statekit.charts.nodes import Node
 from django_statekit.machine import Machine
+from django_statekit.query_caches import uncached
 
 from .bound_machine import BoundMachine
 
@@ -43,7 +44,7 @@ def is_assigned(
         return False
     answers, rule = {} if answers is None else answers, id(declared.assigned)
     if rule not in answers:
-        rows: QuerySet[Any] = QuerySet(instance._meta.model, using=instance._state.db)
+        rows: QuerySet[Any] = uncached(QuerySet(instance._meta.model, using=instance._state.db))
         answers[rule] = (
             rows.filter(pk=instance.pk).filter(_condition(machine, event, actor)).exists()
         )

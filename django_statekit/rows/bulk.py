@@ -9,6 +9,7 @@ from django.db.models import Model, QuerySet
 from django_statekit import metrics
 from django_statekit.charts.errors import EventRefused
 from django_statekit.db.querysets import for_writing, key_chunks, without_peer_conditions
+from django_statekit.query_caches import uncached
 from django_statekit.tables import Entry
 
 from .batches import Batch
@@ -60,7 +61,7 @@ def send_in_chunks(rows: QuerySet[Any], request: SendRequest) -> Iterator[dict[A
         if not recheck.query.where:
             return locked
         between = recheck.filter(**{f"{key}__gte": locked[0], f"{key}__lte": locked[-1]})
-        matching = set(between.values_list(key, flat=True))
+        matching = set(uncached(between).values_list(key, flat=True))
         return [row_key for row_key in locked if row_key in matching]
 
     batch = Batch(rows.db, bound, rows.model, request.deliver, still_matching)

@@ -58,4 +58,6 @@ def step_raised(
     if state.phase in FAILED:
         log_error(f"The step of the {job} raised, and has failed", error)
     else:
-        log_error(f"The step of the {job} raised, and will be retried", error, logging.WARNING)
+        # An action that raises is a bug, so it is reported at once, and not at each retry.
+        level = logging.ERROR if state.step_failures == 1 else logging.WARNING
+        log_error(f"The step of the {job} raised, and will be retried", error, level)

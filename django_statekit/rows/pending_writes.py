@@ -14,6 +14,7 @@ from django.dispatch import Signal
 from django_statekit.db import write_sql
 from django_statekit.db.save_hooks import save_observers
 from django_statekit.logs import log_error
+from django_statekit.query_caches import invalidate_tables
 from django_statekit.tables import Entry, FittedChart, Job
 
 
@@ -133,6 +134,7 @@ class PendingWrites:
             write_sql.execute(self.connection, self._statements(), last=last)
         finally:
             self.is_own_query = False
+        invalidate_tables(self.db, (model for model, _ in self._changes))
         callbacks, wakes = self._callbacks, self._wakes
         if wakes:
             callbacks.append(lambda: jobs_scheduled.send(None, db=self.db, wakes=wakes))

@@ -3,6 +3,7 @@
 from django_statekit.changes.paths import entered_key
 from django_statekit.charts.errors import Unstorable
 from django_statekit.charts.snapshot import Result
+from django_statekit.query_caches import invalidate_row
 
 from .bound_machine import BoundMachine
 from .locked_row import LockedRow
@@ -36,5 +37,6 @@ def write_record(
     row: LockedRow, bound: BoundMachine, record: StateData, *, is_transition: bool
 ) -> None:
     data = to_data(bound, record)
-    row.records[bound] = record
+    before, row.records[bound] = row.record(bound), record
     save_step(row, bound, record.value, data, is_transition)
+    invalidate_row(row.db, row.instance, {bound.field.attname: before.value})

@@ -37,11 +37,11 @@ def remember(step):
 def retitle(step):
     step.instance.title = step.payload
     if step.payload == "explode":
-        raise RuntimeError("error-secret")
+        raise RuntimeError("-".join(["error", "secret"]))
 
 
 def notify(call):
-    raise RuntimeError("error-secret")
+    raise RuntimeError("-".join(["error", "secret"]))
 
 
 work = Machine(
