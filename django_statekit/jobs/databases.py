@@ -16,6 +16,16 @@ _READ_ONLY_SQL = {
 }
 
 
+def own_databases() -> list[str]:
+    """Every database that is set up and mirrors no other."""
+    return [
+        db
+        for db in connections
+        if connections[db].vendor != "unknown"
+        and not connections[db].settings_dict["TEST"].get("MIRROR")
+    ]
+
+
 def candidate_databases() -> list[str]:
     """Every database that may hold rows with a machine, found without a query."""
     if (listed := options().DATABASES) is not None:
@@ -23,10 +33,8 @@ def candidate_databases() -> list[str]:
     models = [bound.model for bound in all_machines()]
     return [
         db
-        for db in connections
-        if connections[db].vendor != "unknown"
-        and not connections[db].settings_dict["TEST"].get("MIRROR")
-        and any(router.allow_migrate_model(db, model) for model in models)
+        for db in own_databases()
+        if any(router.allow_migrate_model(db, model) for model in models)
     ]
 
 

@@ -12,12 +12,14 @@ from django.db.models import Model
 
 from django_statekit.charts.definition import SYSTEM
 from django_statekit.db import clock
+from django_statekit.jobs.databases import own_databases
 
 from .coverage import Coverage, Unreached
 from .fakes import Calls, check_calls
 from .payloads import Payloads
 from .run import Run, Setup
 from .search import Chooser, Move, Script, Search, shrink
+from .virtual_jobs import may_use
 
 M = TypeVar("M", bound=Model)
 
@@ -49,7 +51,7 @@ def explore(
         if reset:
             reset()
         run = Run(setup, chooser)
-        with _rolled_back(run.jobs.databases), _seeded(seed):
+        with _rolled_back(), _seeded(seed):
             run.play()
         return run
 
@@ -91,9 +93,10 @@ def _check_options(make_row: Any, actors: Any, runs: int, steps: int) -> None:
 
 
 @contextmanager
-def _rolled_back(databases: Sequence[str]) -> Iterator[None]:
+def _rolled_back() -> Iterator[None]:
+    """Actions and calls also write to databases that hold no machine."""
     with ExitStack() as stack:
-        for db in databases:
+        for db in filter(may_use, own_databases()):
             stack.enter_context(transaction.atomic(using=db))
             stack.callback(transaction.set_rollback, True, using=db)
         yield

@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
+from inspect import iscoroutine
 from typing import Any
 
+from django.core.exceptions import FieldError, MultipleObjectsReturned, ObjectDoesNotExist
+from django.db import DatabaseError
 from django.db.models import Model
 
 from django_statekit.charts import macrostep
@@ -31,7 +34,20 @@ from .virtual_jobs import JobClock
 from .watched_rows import WatchedJob, WatchedRow, WatchedRows
 
 # A call that raises one of these has a bug. Any other error may be its service's.
-_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError, Unstorable)
+_BUGS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    TypeError,
+    Unstorable,
+    DatabaseError,
+    FieldError,
+    MultipleObjectsReturned,
+    ObjectDoesNotExist,
+)
 _SLOW_AT_ONCE = 2
 _ROUNDS_TO_SETTLE = 100
 _ROUNDS_IN_A_WAIT = 12  # Then the rest of the time passes at once, as in an outage.
@@ -298,6 +314,9 @@ class Run(JobClock):
         self.has_checked = True
         try:
             verdict = check(instance)
+            if iscoroutine(verdict):
+                verdict.close()
+                raise TypeError("check= is async, so it did not run. Give a plain function.")
             if verdict is not None and not verdict:
                 raise AssertionError(f"check returned {verdict!r}")
         except Exception as error:

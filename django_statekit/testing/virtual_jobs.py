@@ -1,7 +1,7 @@
 """Running the rows' jobs on a virtual clock, with no broker."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, TypeAlias
@@ -26,16 +26,19 @@ from .fakes import Calls, check_calls, replaced
 Expected: TypeAlias = type[Exception] | Collection[type[Exception]]
 
 
+def may_use(db: str) -> bool:
+    try:
+        connections[db].cursor().close()
+    except DatabaseOperationForbidden:
+        return False
+    return True
+
+
 class DueJobs:
     """The jobs of every database that the test may use, as work for a virtual clock."""
 
     def __init__(self) -> None:
-        self.databases = []
-        for db in candidate_databases():
-            with suppress(DatabaseOperationForbidden):
-                connections[db].cursor().close()
-                if is_served(db):
-                    self.databases.append(db)
+        self.databases = [db for db in candidate_databases() if may_use(db) and is_served(db)]
         self.migrated = self.databases
 
     def next_due(self) -> datetime | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
+from django.contrib.auth.models import Group
 from django.db import connection
 
 from django_statekit import Event, Every, Final, Invoke, Machine, Parallel, Refuse, State, To
@@ -192,6 +193,42 @@ def test_a_bug_in_a_call_is_reported_and_a_services_error_is_not(story, run):
         raise OSError
 
     assert run(payment(), calls={charge: down}, runs=3).states == ["paid"]
+
+
+@pytest.mark.parametrize(
+    ("bug", "name"),
+    [
+        (lambda call: 1 / 0, "ZeroDivisionError"),
+        (lambda call: __import__("no_such_module"), "ModuleNotFoundError"),
+        (lambda call: Group.objects.get(), "DoesNotExist"),
+        (lambda call: Group.objects.filter(nmae=""), "FieldError"),
+        (lambda call: [Group.objects.create(name="twice") for _ in "12"], "IntegrityError"),
+    ],
+)
+def test_a_calls_own_mistake_is_not_taken_for_its_services(story, bug, name):
+    lines = story(payment(), calls={charge: bug})
+    assert lines[0] == "A job raised after this:"
+    assert any(line.startswith(f"{name}: ") for line in lines)
+
+
+def test_an_async_check_is_no_pass(story):
+    async def never_holds(row):
+        return False
+
+    assert "check= is async" in story(payment(), never_holds)[-1]
+
+
+@pytest.mark.django_db(databases=["default", "other"])
+def test_a_database_with_no_machine_is_rolled_back_too(run, settings):
+    settings.STATEKIT = {"DATABASES": ["default"]}
+    groups, made = Group.objects.using("other"), []
+
+    def note(step):
+        made.append(groups.create(name=str(len(made))))
+
+    run(flat(a=State(on={"go": To("b", do=note)}), b=Final()), runs=2)
+    assert made
+    assert not groups.exists()
 
 
 def test_a_failed_query_in_the_check_is_reported(story):
