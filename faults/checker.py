@@ -28,6 +28,8 @@ DELAYS = {"awaiting_payment": timedelta(seconds=4), "paid": timedelta(seconds=1)
 AT_ONCE, A_SECOND = 2, 8  # calls to each bank
 LEASE = 3
 PAID = ("paid", "packed", "shipped")
+TICK = timedelta(seconds=1)
+PARCELS = 3  # on each truck
 
 
 def _json(value):
@@ -55,14 +57,20 @@ class Evidence:
                 self.depot_history.append(entry)
             elif entry["machine"] == "shop.order.state":
                 self.histories[int(entry["object_id"])].append(entry)
+        self.trucks = query("SELECT * FROM shop_truck")
+        self.parcels = query("SELECT * FROM shop_parcel")
         self.ledger = ledger
+
+    def history(self, model, row):
+        wanted = (f"shop.{model}.state", str(row["id"]))
+        return [entry for entry in self.entries if (entry["machine"], entry["object_id"]) == wanted]
 
     def lines(self, *kinds):
         return [line for line in self.ledger if line["kind"] in kinds]
 
 
 def sends(evidence):
-    recorded = Counter(entry["reason"] for entry in evidence.entries)
+    recorded = Counter(entry["reason"] for entry in evidence.entries if not entry["deferred"])
     for answer in evidence.lines("answer"):
         if (found := recorded[answer["reason"]]) != answer["applied"]:
             yield f"send {answer['reason']} reported {answer['applied']} steps; history has {found}"
@@ -162,7 +170,8 @@ def messages(evidence):
 def jobs(evidence):
     for job in evidence.jobs:
         if job["status"] not in ("applied", "abandoned"):
-            yield f"the {job['kind']} of order {job['object_id']} is stuck, {job['status']}"
+            row = f"{job['machine']} {job['object_id']}"
+            yield f"the {job['kind']} of {row} is stuck, {job['status']}"
     for order, row in evidence.orders.items():
         if row["state"] == "charging":
             yield f"order {order} is still charging"
@@ -221,9 +230,60 @@ def poison(evidence):
         yield f"the poisoned timer killed {deaths} processes"
 
 
+def deferrals(evidence):
+    for truck in evidence.trucks:
+        history, data = evidence.history("truck", truck), _json(truck["state_data"])
+        notes = [entry for entry in history if entry["event"] == "note"]
+        stored = [entry["reason"] for entry in notes if entry["deferred"]]
+        applied = [entry["reason"] for entry in notes if not entry["deferred"]]
+        if (released := [reason for reason in applied if reason in stored]) != stored:
+            yield f"truck {truck['id']} deferred {stored} and released {released}"
+        if (count := data["context"]["notes"]) != len(applied) or data.get("deferred"):
+            yield f"truck {truck['id']} counted {count} of {len(applied)} notes, or still has some"
+
+
+def ticks(evidence):
+    for truck in evidence.trucks:
+        fired, last = [], 0
+        history = evidence.history("truck", truck)
+        deferred = {entry["reason"] for entry in history if entry["deferred"]}
+        for entry in history:
+            if entry["source"] != "away.driving":
+                continue
+            elapsed = (entry["created_at"] - truck["left_at"]) / TICK
+            latest = int(elapsed)
+            # Events that were deferred go ahead of a tick that fell due meanwhile.
+            is_sent = entry["reason"] and entry["reason"] not in deferred
+            if _kind(entry) == "after":
+                if latest <= last:
+                    yield f"truck {truck['id']} ticked early, or again after tick {last}"
+                fired.append(last := latest)
+            # A send that first fires timers reads the clock again, so allow it half a tick.
+            elif is_sent and elapsed > last + 1.5:
+                yield f"truck {truck['id']} took {entry['event']} while tick {last + 1} was due"
+        if (seen := _json(truck["state_data"])["context"]["ticks"]) != fired:
+            yield f"truck {truck['id']} saw the ticks {seen}, and its history has {fired}"
+
+
+def joins(evidence):
+    for truck in evidence.trucks:
+        parcels = [parcel for parcel in evidence.parcels if parcel["truck_id"] == truck["id"]]
+        states = Counter(parcel["state"] for parcel in parcels)
+        history = evidence.history("truck", truck)
+        counts = [_json(entry["payload"]) for entry in history if _kind(entry) == "result"]
+        if truck["state"] == "arrived":
+            is_right = counts == [states] == [{"delivered": PARCELS}]
+        else:
+            have_ended = len(parcels) == PARCELS and not states["carried"]
+            is_right = truck["state"] == "aborted" and have_ended and not counts
+        if not is_right:
+            yield f"truck {truck['id']} is {truck['state']}, has {dict(states)} and joined {counts}"
+
+
 def check(evidence):
     """The violations of each rule, by its name."""
     rules = (sends, histories, timers, money, calls, outputs, messages, jobs, limits, stops, poison)
+    rules += (deferrals, ticks, joins)
     return {rule.__name__: list(rule(evidence)) for rule in rules}
 
 
@@ -244,5 +304,9 @@ def figures(evidence):
             (n for _, n in _running_at_once(evidence)), default=0
         ),
         "processes killed by the poisoned timer": len(evidence.lines("poisoned")),
+        "deferred events": sum(bool(entry["deferred"]) for entry in evidence.entries),
+        "ticks": sum(len(_json(row["state_data"])["context"]["ticks"]) for row in evidence.trucks),
+        "joins": sum(truck["state"] == "arrived" for truck in evidence.trucks),
+        "parcels recalled": sum(parcel["state"] == "recalled" for parcel in evidence.parcels),
         "broker messages sent twice": len(evidence.lines("duplicate")),
     }

@@ -36,4 +36,16 @@ def make_plan(seed, orders):
             plan += (Action(start, each, "restock", order) for each in range(SENDERS))
         if order % 25 == 0:
             plan.append(Action(start, sender, "ship", order))
+        if order % 14 == 0:
+            plan += _truck(dice, order, start)
     return sorted(plan)
+
+
+def _truck(dice, number, start):
+    """Its events come before it departs, on the road, and around the time that it arrives."""
+    yield Action(start + 0.5, number % SENDERS, "depart", number)
+    for latest in (0.5, 0.5, 2, 3, 4):
+        yield Action(start + dice.uniform(0, latest), dice.randrange(SENDERS), "note", number)
+    if number % 3 == 0 or dice.random() < 0.3:
+        wait = dice.choice([0.2, 2.5, 3.5])
+        yield Action(start + wait, dice.randrange(SENDERS), "abort", number)

@@ -9,7 +9,7 @@ from django_statekit.models import StateField, StateMachineMixin
 from django_statekit.retry import Constant, Retry
 from faults import ledger
 
-from . import gateway
+from . import gateway, trucks
 
 RETRY = Retry(attempts=8, backoff=Constant(0.2))
 LIMIT = Limit("bank", concurrency=gateway.AT_ONCE, rate=gateway.RATE, key=gateway.bank_of)
@@ -112,3 +112,20 @@ class Order(StateMachineMixin, models.Model):
 
     def __str__(self):
         return f"Order {self.pk}"
+
+
+class Truck(StateMachineMixin, models.Model):
+    state = StateField(trucks.truck_machine)
+    left_at = models.DateTimeField(null=True)
+
+    def __str__(self):
+        return f"Truck {self.pk}"
+
+
+class Parcel(StateMachineMixin, models.Model):
+    state = StateField(trucks.parcel_machine)
+    truck = models.ForeignKey(Truck, models.PROTECT, related_name="parcels")
+    seconds = models.IntegerField(null=True)
+
+    def __str__(self):
+        return f"Parcel {self.pk}"

@@ -14,7 +14,7 @@ from faults.plan import make_plan
 
 
 def perform(action, key):
-    from .models import Depot, Order
+    from .models import Depot, Order, Truck
 
     if action.event == "ship":
         # A bulk send has no key, so each try needs a name of its own.
@@ -23,6 +23,8 @@ def perform(action, key):
         return {"reason": reason, "applied": result.applied}
     if action.event == "restock":
         row = Depot.objects.get_or_create(pk=1)[0]
+    elif action.event in ("depart", "note", "abort"):
+        row = Truck.objects.get_or_create(pk=action.order)[0]
     else:
         row = Order.objects.get_or_create(pk=action.order, depot_id=1)[0]
     try:

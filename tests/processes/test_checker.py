@@ -12,7 +12,7 @@ def entry(machine, version, second, event, source, target, payload=None):
     at = datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=second)
     row = {"machine": f"shop.{machine}.state", "object_id": "1", "version": version}
     step = {"event": event, "source": source, "target": target, "payload": payload, "attempts": 2}
-    return row | step | {"reason": event, "created_at": at, "stored_at": at}
+    return row | step | {"reason": event, "created_at": at, "stored_at": at, "deferred": None}
 
 
 STOP = {"kind": "stop", "at": 0, "group": 7}
@@ -43,6 +43,8 @@ def run():
             },
             {"machine": "shop.fuse.state", "kind": "timer", "object_id": "1", "status": "failed"},
         ],
+        truck=[],
+        parcel=[],
         entry=[
             entry("order", 1, 0, "statekit.create", "", "cart"),
             entry("order", 2, 0, "checkout", "cart", "awaiting_payment"),
@@ -117,5 +119,68 @@ def test_a_cancelled_charge_needs_a_refund_and_one_entry_for_it(run, refunds, en
         run.entry[5],
     ]
     run.ledger[-1:] = [{"kind": "refund", "order": 1, "key": "k"}] * refunds
+
+    assert broken_rules(run) == broken
+
+
+@pytest.fixture
+def truck(run):
+    """Adds a truck that kept two early notes, ticked twice and arrived. Gives its parts."""
+    driving, resting, tick = "away.driving", "away.resting", "statekit.after.every"
+    steps = [
+        entry("truck", 2, 0, "note", "loading", "loading") | {"reason": "a", "deferred": True},
+        entry("truck", 3, 0, "note", "loading", "loading") | {"reason": "b", "deferred": True},
+        entry("truck", 4, 0, "depart", "loading", driving),
+        entry("truck", 5, 0, "note", driving, driving) | {"reason": "a"},
+        entry("truck", 6, 0, "note", driving, driving) | {"reason": "b"},
+        entry("truck", 7, 1, tick, driving, resting),
+        entry("truck", 9, 1.5, "note", driving, driving),
+        entry("truck", 10, 3, tick, driving, resting),
+        entry("truck", 11, 3, "statekit.result.parcels", resting, "arrived", {"delivered": 3}),
+    ]
+    context = {"notes": 3, "ticks": [1, 3]}
+    row = {"id": 1, "state": "arrived", "left_at": steps[2]["created_at"]}
+    run.truck.append(row | {"state_data": {"context": context}})
+    run.parcel += [{"truck_id": 1, "state": "delivered"} for _ in range(3)]
+    run.entry += steps
+    return SimpleNamespace(
+        row=run.truck[0], context=context, steps=steps, parcel=run.parcel[0], entries=run.entry
+    )
+
+
+def swap_notes(truck):
+    truck.steps[3]["reason"], truck.steps[4]["reason"] = "b", "a"
+
+
+def tick_twice(truck):
+    truck.steps[7].update(created_at=truck.steps[6]["created_at"])
+    truck.context.update(ticks=[1, 1])
+
+
+def leave_a_parcel_open(truck):
+    truck.entries.pop()
+    truck.row.update(state="aborted")
+    truck.parcel.update(state="carried")
+
+
+@pytest.mark.parametrize(
+    ("broken", "damage"),
+    [
+        ([], lambda truck: None),
+        (["deferrals"], swap_notes),
+        (["deferrals"], lambda truck: truck.steps[4].update(event="statekit.drop")),
+        (["deferrals"], lambda truck: truck.steps[6].update(reason="b")),
+        (["deferrals"], lambda truck: truck.context.update(notes=4)),
+        (["ticks"], tick_twice),
+        (["ticks"], lambda truck: truck.context.update(ticks=[1, 2])),
+        (["ticks"], lambda truck: truck.steps[6].update(created_at=truck.steps[7]["created_at"])),
+        (["joins"], lambda truck: truck.entries.append(truck.steps[8])),
+        (["joins"], lambda truck: truck.row.update(state="away.driving")),
+        (["joins"], lambda truck: truck.parcel.update(state="carried")),
+        (["joins"], leave_a_parcel_open),
+    ],
+)
+def test_damage_to_a_truck_breaks_its_rule(run, truck, broken, damage):
+    damage(truck)
 
     assert broken_rules(run) == broken
