@@ -24,7 +24,7 @@ def count(step):
 
 
 def explode(*arguments):
-    raise ZeroDivisionError("private text")
+    raise ZeroDivisionError(" ".join(["private", "text"]))
 
 
 def failures(executor):
