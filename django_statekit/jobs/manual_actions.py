@@ -107,13 +107,13 @@ def _lock_row_of(locks: ExitStack, db: str, job: Job) -> LockedRow | None:
     try:
         model, key = bound.subclass(job.model), bound.key_from(job.object_id)
         row = locks.enter_context(locked(db, bound, model, key))
-        return row if row.record(bound).run == job.run else None
+        return row if row.state(bound).run == job.run else None
     except (ObjectDoesNotExist, Stranded):
         return None
 
 
 def _step_result(row: LockedRow, job: Job, cause: Cause) -> Result:
-    current = row.record(row.bound)
+    current = row.state(row.bound)
     if cause.event != DISCARDED or current.jobs.get(job.name) != job.id.hex:
         return Result(current.snapshot)
     return without_job(row.bound.machine, current.snapshot, job.name, row.instance, row.now)

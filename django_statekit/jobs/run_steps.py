@@ -221,21 +221,21 @@ class _Group:
             joins.wake_joins(row, bound)
             if not any(map(row.job, self.ids[row.key])):
                 return  # They were notices, which do not know the class to take a step with.
-        current_before = set(row.record(bound).jobs.values())
+        current_before = set(row.state(bound).jobs.values())
         catch_up(row, bound, contain=contain, suspect=self.suspect)
         for job_id in self.ids[row.key]:
-            record = row.record(bound)
-            is_current = job_id.hex in record.jobs.values()
+            state = row.state(bound)
+            is_current = job_id.hex in state.jobs.values()
             if job_id.hex in current_before and not is_current:
                 continue  # `catch_up` has dealt with it.
             job = row.job(job_id)
             if job is None or not job.is_due(Job.Lane.STEPS, row.now):
                 continue
-            if (job.abandoned or job.kind == Job.Kind.EVENT) and job.run == record.run:
+            if (job.abandoned or job.kind == Job.Kind.EVENT) and job.run == state.run:
                 apply_result(row, bound, job, contain=contain)
             elif not is_current:
                 _end_orphan(row.writes, job, row.now)
-            elif record.jobs.get(job.name) != job_id.hex:
+            elif state.jobs.get(job.name) != job_id.hex:
                 job_changes.park(row.writes, job, row.now, RENAMED)
             elif job.name in chart.invocations or job.name in chart.joins:
                 apply_result(row, bound, job, contain=contain)
@@ -244,7 +244,7 @@ class _Group:
                     fit_to_chart(row, bound, drop=[job.name])
                 else:
                     job_changes.park(row.writes, job, row.now, f'The chart has no "{job.name}".')
-            elif (due := record.snapshot.timers[job.name].pending) and due > row.now:
+            elif (due := state.snapshot.timers[job.name].pending) and due > row.now:
                 job_changes.store(row.writes, job, move(job.state, "put off", due_at=due))
             else:
                 _hand_back(row.writes, job, row.now)

@@ -236,7 +236,7 @@ class RowScan:
 
         def repair(row: LockedRow) -> None:
             restore_timers(row, self.bound)
-            if unknown := _unknown_timers(row.record(self.bound).snapshot):
+            if unknown := _unknown_timers(row.state(self.bound).snapshot):
                 fit_to_chart(row, self.bound, drop=unknown)
 
         def job_ids(key: Any) -> list[UUID]:

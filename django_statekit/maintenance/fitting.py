@@ -137,14 +137,14 @@ class Fitter:
 
     def _fit_row(self, row: LockedRow) -> bool:
         """Says whether it changed the row."""
-        timers = row.record(self.bound).snapshot.timers
+        timers = row.state(self.bound).snapshot.timers
         drop = [name for name in timers if not timers[name].fired and self._is_dropped(name)]
         calls = self._calls if row.key in self._starting else None
-        before = row.record(self.bound)
+        before = row.state(self.bound)
         fit_to_chart(row, self.bound, drop=drop, calls=calls)
-        if row.record(self.bound).snapshot.has_free_events():
+        if row.state(self.bound).snapshot.has_free_events():
             release_deferred(row, self.bound)
-        return row.record(self.bound) is not before
+        return row.state(self.bound) is not before
 
 
 def record_listeners(db: str, bound: BoundMachine) -> None:

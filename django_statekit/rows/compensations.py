@@ -28,7 +28,7 @@ def record_on_row(row: LockedRow, bound: BoundMachine, job: Job) -> None:
     event, payload = _event(job), job.result["compensation"]
     cause = Cause(event, identify(SYSTEM), payload, attempts=job.attempts)
     job_changes.store(row.writes, job, rules.compensation_recorded(job.state, row.now))
-    write_step(row, bound, Result(row.record(bound).snapshot), cause)
+    write_step(row, bound, Result(row.state(bound).snapshot), cause)
 
 
 def record_without_row(writes: PendingWrites, job: Job, now: datetime) -> None:

@@ -70,7 +70,7 @@ def add_failed_job(
     row: LockedRow, bound: BoundMachine, deferred: DeferredEvent, error: Exception
 ) -> None:
     data = dump_deferred(deferred)
-    job = new_job(row, bound, row.record(bound), Job.Kind.EVENT, deferred.event, row.now, data=data)
+    job = new_job(row, bound, row.state(bound), Job.Kind.EVENT, deferred.event, row.now, data=data)
     vars(job).update(rules.release_raised(job.state, error)._asdict())
     row.writes.add_job(job)
     log_error(f"The {job} raised, and has failed", error)

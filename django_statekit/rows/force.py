@@ -31,14 +31,14 @@ def force(
     machine = bound.machine
     value = "|".join(known_path(machine.chart, path) for path in str(plain(state)).split("|"))
     try:
-        row.record(bound)
+        row.state(bound)
     except Stranded:
         # Its old state is gone, so treat it as already standing in the new one.
         stranded = getattr(row.instance, bound.field.attname)
-        row.records[bound] = replace(state_data.read(bound, row.instance, value), value=stranded)
+        row.states[bound] = replace(state_data.read(bound, row.instance, value), value=stranded)
     else:
         fit_to_chart(row, bound, settle=False)
-    old = row.record(bound).snapshot
+    old = row.state(bound).snapshot
     if context is not None:
         context = machine.context_codec.parse(context)[0]
         old = old.replace(context=context)

@@ -30,11 +30,11 @@ _LATEST_LOOK = timedelta(days=1)
 
 def join_jobs(row: LockedRow, bound: BoundMachine) -> list[Job]:
     """The jobs of the row's joins, made again if they are missing. Looking again does no harm."""
-    record, jobs = row.record(bound), []
-    for name in sorted(record.jobs.keys() & bound.machine.chart.joins):
-        job = row.job(job_id := UUID(record.jobs[name]))
+    state, jobs = row.state(bound), []
+    for name in sorted(state.jobs.keys() & bound.machine.chart.joins):
+        job = row.job(job_id := UUID(state.jobs[name]))
         if job is None:
-            job = new_job(row, bound, record, Job.Kind.JOIN, name, row.now, id=job_id)
+            job = new_job(row, bound, state, Job.Kind.JOIN, name, row.now, id=job_id)
             row.jobs[job_id] = job
             row.writes.add_job(job)
         jobs.append(job)
@@ -62,12 +62,12 @@ def check(row: LockedRow, bound: BoundMachine, job: Job) -> None:
         counts = relation.count_by_state(children)
         if any(map(relation.is_open, counts)):
             return _wait(row, job, {"open": _any_open(relation, children)})
-    record, stored = row.record(bound), ANY_PAYLOAD.store(dict(counts))
+    state, stored = row.state(bound), ANY_PAYLOAD.store(dict(counts))
     result = bound.machine.finish_join(
-        record.snapshot, join.name, stored, instance=row.instance, now=row.now
+        state.snapshot, join.name, stored, instance=row.instance, now=row.now
     )
     # With no job left, the step sends no `on_exit`.
-    record.jobs = {name: job_id for name, job_id in record.jobs.items() if name != join.name}
+    state.jobs = {name: job_id for name, job_id in state.jobs.items() if name != join.name}
     row.writes.drop_job(job.id)
     row.jobs[job.id] = None
     write_step(row, bound, result, Cause(join.done_event, identify(SYSTEM), stored))

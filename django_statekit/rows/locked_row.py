@@ -171,7 +171,7 @@ class LockedRow:
         self.instance = instance
         self.is_stale = False  # whether the project's code may have written the row by a queryset
         baseline.note_locked(instance)
-        self.records: dict[BoundMachine, StateData] = {}
+        self.states: dict[BoundMachine, StateData] = {}
         self.jobs: dict[UUID, Job | None] = {}
         self.created: set[tuple[BoundMachine, Any]] = set()  # children that this step has made
 
@@ -185,10 +185,10 @@ class LockedRow:
     def __str__(self) -> str:
         return subject(self.bound.machine.name, self.instance)
 
-    def record(self, bound: BoundMachine) -> StateData:
-        if bound not in self.records:
-            self.records[bound] = state_data.read(bound, self.instance)
-        return self.records[bound]
+    def state(self, bound: BoundMachine) -> StateData:
+        if bound not in self.states:
+            self.states[bound] = state_data.read(bound, self.instance)
+        return self.states[bound]
 
     def job(self, job_id: UUID) -> Job | None:
         """One of this row's jobs, locked. The order is always row, then job."""

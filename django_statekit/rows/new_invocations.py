@@ -29,8 +29,8 @@ def take(
     row: LockedRow, bound: BoundMachine, calls: LastCalls | None
 ) -> tuple[Snapshot, list[str]]:
     """The snapshot without the requests that this chart can answer, and what to start."""
-    record, known = row.record(bound), bound.machine.chart.invocations
-    snapshot = record.snapshot
+    state, known = row.state(bound), bound.machine.chart.invocations
+    snapshot = state.snapshot
     if not (snapshot.unknown and is_asked(snapshot)):
         return snapshot, []
     keys = dict(snapshot.unknown.keys)
@@ -41,10 +41,10 @@ def take(
     start = [name for name in asked if name in known and name not in snapshot.invocations]
     if start and calls is None:
         with row.writes.own_queries():
-            calls = last_calls(row.db, bound, [record.object_id])
+            calls = last_calls(row.db, bound, [state.object_id])
     # After a step by old code the row is asked again, though it may have made the call already.
     for name in list(start):
-        entered = record.entered.get(entered_key(owner_of(name)))
-        if calls and entered and calls.get((record.run, name), 0) >= entered:
+        entered = state.entered.get(entered_key(owner_of(name)))
+        if calls and entered and calls.get((state.run, name), 0) >= entered:
             start.remove(name)
     return snapshot.replace(unknown=snapshot.unknown._replace(keys=keys)), start

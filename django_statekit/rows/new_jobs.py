@@ -39,7 +39,7 @@ _DEFAULTS = {field.attname: field.get_default() for field in Job._meta.local_fie
 def new_job(
     row: LockedRow,
     bound: BoundMachine,
-    record: StateData,
+    state: StateData,
     kind: str,
     name: str,
     due: datetime,
@@ -48,9 +48,9 @@ def new_job(
     values = {
         "id": new_id(),
         "machine": bound.label,
-        "object_id": record.object_id,
-        "run": record.run,
-        "model": record.model,
+        "object_id": state.object_id,
+        "run": state.run,
+        "model": state.model,
         "kind": kind,
         "name": name,
         "lane": Job.Lane.STEPS if kind in _STEP_KINDS else Job.Lane.CALLS,
@@ -98,8 +98,8 @@ def update_jobs(
         elif name not in before.snapshot.invocations:
             row.writes.drop_job(UUID(job_id))
         elif job := row.job(UUID(job_id)):
-            state = rules.abandon(job.state, row.now, keep=name in result.kept)
-            job_changes.store(row.writes, job, state)
+            abandoned = rules.abandon(job.state, row.now, keep=name in result.kept)
+            job_changes.store(row.writes, job, abandoned)
     for name, due in result.timers:
         job = new_job(row, bound, after, Job.Kind.TIMER, name, due)
         jobs[name] = job.id.hex
@@ -119,7 +119,7 @@ def update_jobs(
 
 
 def _send_on_exit(
-    row: LockedRow, bound: BoundMachine, record: StateData, result: Result, join: Join
+    row: LockedRow, bound: BoundMachine, state: StateData, result: Result, join: Join
 ) -> None:
     """To the children that were open as the state was left, so not to any made since."""
     snapshot = result.snapshot
@@ -143,20 +143,20 @@ def _send_on_exit(
             "payload": None,
             "child_in": join.definition.relation,
         }
-        job = _message(row, bound, record, data)
-        job.position = record.version * _PER_STEP - 1  # ahead of what the step's actions send
+        job = _message(row, bound, state, data)
+        job.position = state.version * _PER_STEP - 1  # ahead of what the step's actions send
         row.writes.add_job(job)
 
 
 def _start(
     row: LockedRow,
     bound: BoundMachine,
-    record: StateData,
+    state: StateData,
     invocation: Invocation,
     request: InvocationState,
 ) -> Job:
-    data = invocation_data(bound.machine, invocation.name, request, record.snapshot)
-    job = new_job(row, bound, record, Job.Kind.INVOCATION, invocation.name, row.now, data=data)
+    data = invocation_data(bound.machine, invocation.name, request, state.snapshot)
+    job = new_job(row, bound, state, Job.Kind.INVOCATION, invocation.name, row.now, data=data)
     job.queue = invocation.definition.queue or ""
     if invocation.middleware or options().middleware:
         placed = _place(row, bound, job)
@@ -194,46 +194,46 @@ def _insert_if_unique(row: LockedRow, job: Job) -> bool:
 
 
 def _outgoing(
-    row: LockedRow, bound: BoundMachine, record: StateData, result: Result
+    row: LockedRow, bound: BoundMachine, state: StateData, result: Result
 ) -> Iterator[Job]:
     for listener, data in output_data(bound.machine, result):
-        yield _output(row, bound, record, listener, data)
+        yield _output(row, bound, state, listener, data)
     for name, queue, data in unheard_outputs(row.writes, bound, result) if result.outputs else ():
-        yield new_job(row, bound, record, Job.Kind.OUTPUT, name, row.now, data=data, queue=queue)
+        yield new_job(row, bound, state, Job.Kind.OUTPUT, name, row.now, data=data, queue=queue)
     for message in result.messages:
-        yield _message(row, bound, record, _addressed(message))
+        yield _message(row, bound, state, _addressed(message))
 
 
 def tell_listeners(
-    row: LockedRow, bound: BoundMachine, record: StateData, entry: Entry, stored_payload: Any
+    row: LockedRow, bound: BoundMachine, state: StateData, entry: Entry, stored_payload: Any
 ) -> None:
     """Give each `on_transition` listener a job."""
     step = {name: getattr(entry, name) for name in ("version", "source", "target")}
-    heard = transition_data(bound.machine, record.snapshot, entry.event, stored_payload, **step)
+    heard = transition_data(bound.machine, state.snapshot, entry.event, stored_payload, **step)
     for listener, data in heard:
-        job = _output(row, bound, record, listener, data, entry)
-        job.position = (record.version + 1) * _PER_STEP - 1
+        job = _output(row, bound, state, listener, data, entry)
+        job.position = (state.version + 1) * _PER_STEP - 1
         row.writes.add_job(job)
 
 
 def _output(
     row: LockedRow,
     bound: BoundMachine,
-    record: StateData,
+    state: StateData,
     listener: Listener,
     data: dict[str, Any],
     entry: Entry | None = None,
 ) -> Job:
-    job = new_job(row, bound, record, Job.Kind.OUTPUT, listener.name, row.now, data=data)
+    job = new_job(row, bound, state, Job.Kind.OUTPUT, listener.name, row.now, data=data)
     job.queue = listener.queue or ""
     if listener.middleware:
         _place(row, bound, job, entry)
     return job
 
 
-def _message(row: LockedRow, bound: BoundMachine, record: StateData, data: dict[str, Any]) -> Job:
+def _message(row: LockedRow, bound: BoundMachine, state: StateData, data: dict[str, Any]) -> Job:
     name = f"{data['machine']} {data['row']}"
-    return new_job(row, bound, record, Job.Kind.MESSAGE, name, row.now, data=data)
+    return new_job(row, bound, state, Job.Kind.MESSAGE, name, row.now, data=data)
 
 
 def is_valid(target: BoundMachine, event: str, payload: Any) -> bool:

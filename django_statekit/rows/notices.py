@@ -39,7 +39,7 @@ def notice_step(row: LockedRow, bound: BoundMachine, before: StateData | None) -
         if was != getattr(row.instance, name, None):  # An action has given it another parent.
             _leave(row.writes, relation, was, row.now)
         was_open = before and relation.is_open(before.value)
-        if was_open and not relation.is_open(row.record(bound).value):
+        if was_open and not relation.is_open(row.state(bound).value):
             _leave(row.writes, relation, relation.stored_foreign_key(row.db, row.instance), row.now)
     if before and not before.version:
         for creator in rows_in_step():
@@ -118,7 +118,7 @@ def _leave(writes: PendingWrites, relation: Relation, foreign_key: Any, now: dat
 def take_notices(row: LockedRow, bound: BoundMachine) -> dict[str, datetime]:
     """Remove a locked parent's notices, and return the time of each relation's latest."""
     notices = all_rows(Job, row.db).filter(
-        object_id=row.record(bound).object_id, run="", machine=bound.label, kind=Job.Kind.NOTICE
+        object_id=row.state(bound).object_id, run="", machine=bound.label, kind=Job.Kind.NOTICE
     )
     with row.writes.own_queries():
         found = list(notices.order_by("created_at").values_list("id", "name", "created_at"))

@@ -93,7 +93,7 @@ def _join_history(
 
 def _carry_on(row: LockedRow, bound: BoundMachine, is_rewound: bool) -> None:
     if is_rewound:
-        write_step(row, bound, Result(row.record(bound).snapshot), Cause(ADOPTED, NOBODY))
+        write_step(row, bound, Result(row.state(bound).snapshot), Cause(ADOPTED, NOBODY))
     _restore_jobs(row, bound)
     fit_to_chart(row, bound, settle=False)
 
@@ -102,12 +102,12 @@ def _restore_jobs(row: LockedRow, bound: BoundMachine) -> None:
     """Nobody knows whether a call without its job was made, so it waits for an operator."""
     restore_timer_jobs(row, bound)
     join_jobs(row, bound)
-    record = row.record(bound)
-    for name in record.jobs.keys() & bound.machine.chart.invocations:
-        if row.job(job_id := UUID(record.jobs[name])):
+    state = row.state(bound)
+    for name in state.jobs.keys() & bound.machine.chart.invocations:
+        if row.job(job_id := UUID(state.jobs[name])):
             continue
-        kind, snapshot = Job.Kind.INVOCATION, record.snapshot
-        job = row.jobs[job_id] = new_job(row, bound, record, kind, name, row.now, id=job_id)
+        kind, snapshot = Job.Kind.INVOCATION, state.snapshot
+        job = row.jobs[job_id] = new_job(row, bound, state, kind, name, row.now, id=job_id)
         job.data = invocation_data(bound.machine, name, snapshot.invocations[name], snapshot)
         vars(job).update(rules.lost(job.state)._asdict())
         row.writes.add_job(job)

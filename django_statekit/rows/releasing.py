@@ -16,7 +16,7 @@ from .baseline import changed_fields
 from .bound_machine import BoundMachine
 from .entries import Cause
 from .locked_row import LockedRow
-from .write_record import write_record
+from .write_state import write_state
 
 # A step releases events and each of those is a step, so the writer is passed in.
 StepWriter = Callable[[LockedRow, BoundMachine, Result, Cause], Entry]
@@ -32,7 +32,7 @@ def release(row: LockedRow, bound: BoundMachine, write_step: StepWriter) -> None
     try:
         with suppress(_RowDeleted):
             release_one = partial(_release_or_fail, row, bound, write_step)
-            bound.machine.release_all(lambda: row.record(bound).snapshot, release_one)
+            bound.machine.release_all(lambda: row.state(bound).snapshot, release_one)
     finally:
         row.releasing, row.queued, row.draining = outer
 
@@ -57,14 +57,14 @@ def _release_or_fail(
         if row.is_lost():
             raise
         row.queued.clear()
-        snapshot = row.record(bound).snapshot
+        snapshot = row.state(bound).snapshot
         deferred_events.add_failed_job(row, bound, snapshot.deferred[index], error)
         store_deferred(row, bound, snapshot.without_deferred(index))
         return True
 
 
 def _release(row: LockedRow, bound: BoundMachine, write_step: StepWriter, index: int) -> bool:
-    snapshot = row.record(bound).snapshot
+    snapshot = row.state(bound).snapshot
     event, payload, sender, reason, _ = snapshot.deferred[index]
     actor = deferred_events.find_actor(row, sender)
     result = bound.machine.release(snapshot, index, row.instance, actor, row.now)
@@ -82,4 +82,4 @@ def _release(row: LockedRow, bound: BoundMachine, write_step: StepWriter, index:
 
 def store_deferred(row: LockedRow, bound: BoundMachine, snapshot: Snapshot) -> None:
     """Write a change that moves an event between the row and a job, which is no step."""
-    write_record(row, bound, replace(row.record(bound), snapshot=snapshot), is_transition=False)
+    write_state(row, bound, replace(row.state(bound), snapshot=snapshot), is_transition=False)

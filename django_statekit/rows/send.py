@@ -72,7 +72,7 @@ class SendRequest:
         cause = Cause(self.event, access.identify(self.actor), stored, self.reason)
         if earlier := self._replay(row, cause):
             return earlier
-        version_before_adoption = row.record(bound).version
+        version_before_adoption = row.state(bound).version
         if not catch_up(row, bound):
             return self._apply(row, payload, cause, version_before_adoption)
         try:
@@ -117,8 +117,8 @@ class SendRequest:
     def _replay(self, row: LockedRow, cause: Cause) -> Entry | None:
         if self.key is None or self.key == "":
             return None
-        record = row.record(self.bound)
-        cause.key_hash = digest(record.object_id, record.run, str(self.key))
+        state = row.state(self.bound)
+        cause.key_hash = digest(state.object_id, state.run, str(self.key))
         # A repeat matches as it was given or as it was parsed: parsing drops fields that the type
         # ignores, and adds defaults that can differ each time.
         given = encode(self.payload, "The payload", sys.maxsize, repr)
@@ -145,16 +145,16 @@ class SendRequest:
         self, row: LockedRow, payload: Any, cause: Cause, version_before_adoption: int | None
     ) -> Entry:
         row.reload_if_stale()
-        record = row.record(self.bound)
+        state = row.state(self.bound)
         # Adoption raises the version, so also accept the one that the caller read before it.
-        if self.version not in (None, record.version, version_before_adoption):
+        if self.version not in (None, state.version, version_before_adoption):
             raise EventRefused(
-                f'{row} has changed: it is at version {record.version}, in "{record.value}", not '
+                f'{row} has changed: it is at version {state.version}, in "{state.value}", not '
                 f"at version {self.version}. Reload it and decide again.",
                 "version_conflict",
             )
         result = self.bound.machine.apply(
-            record.snapshot,
+            state.snapshot,
             self.event,
             payload,
             cause.stored_payload,

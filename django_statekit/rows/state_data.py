@@ -102,15 +102,15 @@ def _converted(
     raise Stranded(f"{subject(bound.machine.name, instance)} {problem}", "wrong_state")
 
 
-def to_data(bound: BoundMachine, record: StateData) -> dict[str, Any]:
-    data = storage.dump(record.snapshot)
-    data["run"], data["row"] = record.run, record.object_id
-    data["version"], data["entered"] = record.version, record.entered
+def to_data(bound: BoundMachine, state: StateData) -> dict[str, Any]:
+    data = storage.dump(state.snapshot)
+    data["run"], data["row"] = state.run, state.object_id
+    data["version"], data["entered"] = state.version, state.entered
     data[STAMP] = new_stamp()
     if bound.changes.mark:
         data[APPLIED] = bound.changes.mark
-    if record.model:
-        data["model"] = record.model
-    if record.jobs:
-        data["jobs"] = record.jobs
+    if state.model:
+        data["model"] = state.model
+    if state.jobs:
+        data["jobs"] = state.jobs
     return data

@@ -33,12 +33,12 @@ def catch_up(
     is a job that may have killed a worker. Nothing is fired after it, or it could take the blame.
     """
     tried = fit_to_chart(row, bound)
-    if row.record(bound).snapshot.deferred:
+    if row.state(bound).snapshot.deferred:
         tried |= _release_stuck(row, bound)
     for _ in range(CATCH_UP_LIMIT):
         if not (found := _next_overdue(row, bound, suspect)):
             break
-        if suspect and suspect.hex not in row.record(bound).jobs.values():
+        if suspect and suspect.hex not in row.state(bound).jobs.values():
             break
         tried = True
         due, name, job = found
@@ -51,7 +51,7 @@ def catch_up(
 
 def _release_stuck(row: LockedRow, bound: BoundMachine) -> bool:
     """Events that today's chart no longer defers go ahead of any newer one."""
-    if bound in row.releasing or not row.record(bound).snapshot.has_free_events():
+    if bound in row.releasing or not row.state(bound).snapshot.has_free_events():
         return False
     release_deferred(row, bound)
     return True
@@ -59,11 +59,11 @@ def _release_stuck(row: LockedRow, bound: BoundMachine) -> bool:
 
 def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> Job | None:
     """A call or join that ended in time does not lose to a timer because workers lag."""
-    record, chart = row.record(bound), bound.machine.chart
+    state, chart = row.state(bound), bound.machine.chart
     if chart.joins:
         joins.wake_joins(row, bound)
-    for name in sorted(record.jobs.keys() & {*chart.invocations, *chart.joins}):
-        job = row.job(UUID(record.jobs[name]))
+    for name in sorted(state.jobs.keys() & {*chart.invocations, *chart.joins}):
+        job = row.job(UUID(state.jobs[name]))
         is_ready = job and job.lane == Job.Lane.STEPS and not job.step_failures
         if job and is_ready and not job.is_dangerous and (job.due_since or deadline) < deadline:
             return job
@@ -73,8 +73,8 @@ def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> J
 def _next_overdue(
     row: LockedRow, bound: BoundMachine, suspect: UUID | None
 ) -> tuple[datetime, str, Job] | None:
-    record = row.record(bound)
-    for due, name in record.snapshot.pending_timers():
+    state = row.state(bound)
+    for due, name in state.snapshot.pending_timers():
         if due > row.now:
             break
         if name not in bound.machine.chart.timers:
@@ -87,16 +87,16 @@ def _next_overdue(
 
 def timer_job(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> Job:
     """A pending timer's job, made again if it is missing. The row says which timers it has."""
-    record = row.record(bound)
-    job = row.job(job_id := UUID(record.jobs[name]))
+    state = row.state(bound)
+    job = row.job(job_id := UUID(state.jobs[name]))
     if job is None:
-        job = row.jobs[job_id] = new_job(row, bound, record, Job.Kind.TIMER, name, due, id=job_id)
+        job = row.jobs[job_id] = new_job(row, bound, state, Job.Kind.TIMER, name, due, id=job_id)
         row.writes.add_job(job)
     return job
 
 
 def restore_timer_jobs(row: LockedRow, bound: BoundMachine) -> None:
-    for due, name in row.record(bound).snapshot.pending_timers():
+    for due, name in row.state(bound).snapshot.pending_timers():
         timer_job(row, bound, name, due)
 
 
@@ -110,7 +110,7 @@ def restore_timers(row: LockedRow, bound: BoundMachine) -> None:
 
 def _fire(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> None:
     machine = bound.machine
-    result = machine.fire(row.record(bound).snapshot, name, instance=row.instance, now=row.now)
+    result = machine.fire(row.state(bound).snapshot, name, instance=row.instance, now=row.now)
     write_step(row, bound, result, Cause(machine.chart.timers[name].event, identify(SYSTEM)))
     if metrics.is_collecting():
         late = (row.now - due).total_seconds()
@@ -129,7 +129,7 @@ def apply_result(row: LockedRow, bound: BoundMachine, job: Job, *, contain: bool
 
 def _release_again(row: LockedRow, bound: BoundMachine, job: Job) -> None:
     """A failed event that is retried goes back to the head of the row's deferred events."""
-    snapshot = row.record(bound).snapshot
+    snapshot = row.state(bound).snapshot
     row.writes.drop_job(job.id)
     deferred = (load_deferred(job.data), *snapshot.deferred)
     store_deferred(row, bound, snapshot.replace(deferred=deferred))
@@ -137,7 +137,7 @@ def _release_again(row: LockedRow, bound: BoundMachine, job: Job) -> None:
 
 
 def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:
-    snapshot, attempts = row.record(bound).snapshot, job.attempts
+    snapshot, attempts = row.state(bound).snapshot, job.attempts
     step = offer_outcome(bound.machine, snapshot, job.name, job.state, row.instance, row.now)
     job_changes.store(row.writes, job, step.job)
     if step.result:

@@ -21,19 +21,19 @@ from .entries import Cause, new_entry
 from .locked_row import LockedRow
 from .new_jobs import tell_listeners
 from .notices import notice_step
-from .write_record import next_record, write_record
+from .write_state import next_state, write_state
 
 _NO_TRANSITIONS = frozenset({CREATED, adopt_and_force.ADOPTED, DROPPED})
 
 
 def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause) -> Entry:
     """Write a step, then apply the deferred events that it frees and those that it sent its row."""
-    instance, before = row.instance, row.record(bound)
+    instance, before = row.instance, row.state(bound)
     row.stepped = True
     is_deleted = _is_deleted(row)
     if result.snapshot.deferred:
         result.snapshot = deferred_events.with_stored_actors(result.snapshot, cause.reason)
-    after = next_record(row, bound, before, result, before.version + 1)
+    after = next_state(row, bound, before, result, before.version + 1)
     entry = new_entry(row, bound, before, after, result, cause)
     row.writes.add_entry(entry)
     is_transition = not (cause.event in _NO_TRANSITIONS or result.deferred or entry.outcome)
@@ -47,12 +47,12 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
     if is_transition and TRANSITION in bound.machine.listeners:
         tell_listeners(row, bound, after, entry, cause.stored_payload)
     if is_deleted:
-        row.records[bound] = after  # An action deleted the row. Its history and outputs remain.
+        row.states[bound] = after  # An action deleted the row. Its history and outputs remain.
         return entry
     machines = machines_of(type(instance))
     for each in machines:
         each.field.refuse_assignment(instance, row.db)  # type: ignore[attr-defined]
-    write_record(row, bound, after, is_transition=is_transition)
+    write_state(row, bound, after, is_transition=is_transition)
     if row.created:
         row.created.clear()
     for each in machines:
@@ -154,5 +154,5 @@ def _drain(row: LockedRow) -> None:
         row.draining = False
     raise NeverSettles(
         f"{row} did not settle within {limits.STEPS_PER_EVENT} steps: its actions keep sending it "
-        f'events, now in "{row.record(row.bound).value}". Add a guard to the send that loops.'
+        f'events, now in "{row.state(row.bound).value}". Add a guard to the send that loops.'
     )

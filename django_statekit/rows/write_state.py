@@ -12,7 +12,7 @@ from .save_row import save_step
 from .state_data import StateData, to_data
 
 
-def next_record(
+def next_state(
     row: LockedRow, bound: BoundMachine, before: StateData, result: Result, version: int
 ) -> StateData:
     snapshot, now = result.snapshot, row.now.timestamp()
@@ -33,10 +33,10 @@ def next_record(
     return after
 
 
-def write_record(
-    row: LockedRow, bound: BoundMachine, record: StateData, *, is_transition: bool
+def write_state(
+    row: LockedRow, bound: BoundMachine, state: StateData, *, is_transition: bool
 ) -> None:
-    data = to_data(bound, record)
-    before, row.records[bound] = row.record(bound), record
-    save_step(row, bound, record.value, data, is_transition)
+    data = to_data(bound, state)
+    before, row.states[bound] = row.state(bound), state
+    save_step(row, bound, state.value, data, is_transition)
     invalidate_row(row.db, row.instance, {bound.field.attname: before.value})
