@@ -33,8 +33,13 @@ def write_database(instance: Model) -> str:
 def for_writing(rows: QuerySet[Any]) -> QuerySet[Any]:
     """The same rows on the database that takes their writes, and never on a replica."""
     rows = rows.all()
-    rows._for_write = True  # type: ignore[attr-defined]
+    mark_for_writing(rows)
     return rows.using(rows.db)
+
+
+def mark_for_writing(rows: QuerySet[Any]) -> None:
+    """From now on, this queryset's `db` is the database that takes its writes."""
+    rows._for_write = True  # type: ignore[attr-defined]
 
 
 def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:

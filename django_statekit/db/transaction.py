@@ -1,10 +1,11 @@
 """Sending SQL in few round trips: on PostgreSQL, one to lock a row and one to write and commit."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from django.db import connections
+from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import Atomic, atomic
 
@@ -41,6 +42,27 @@ def is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
     if connection.atomic_blocks:
         return not connection.atomic_blocks[-1]._from_testcase  # type: ignore[attr-defined]
     return connection.connection is not None and not connection.autocommit
+
+
+def needs_rollback(connection: BaseDatabaseWrapper) -> bool:
+    """Whether the open transaction can only be rolled back, as after a deadlock on MySQL."""
+    return connection.needs_rollback
+
+
+def is_in_savepoint(connection: BaseDatabaseWrapper) -> bool:
+    return bool(connection.savepoint_ids)
+
+
+def reset_if_broken(db: str) -> None:
+    """Drop a connection that has met an error, unless a transaction is still open on it."""
+    connection = connections[db]
+    if not connection.atomic_blocks and (connection.errors_occurred or connection.in_atomic_block):
+        # If the connection is lost just as one atomic() ends, the next fails halfway in. Django
+        # then believes for good that it is inside a transaction, and never reconnects.
+        connection.in_atomic_block = connection.closed_in_transaction = False
+        connection.needs_rollback = False
+        with suppress(Error):
+            connection.close()
 
 
 def drop_callbacks(connection: BaseDatabaseWrapper, keep: int) -> None:

@@ -1,11 +1,11 @@
 """Which databases workers serve."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from django.db import Error, connections, router
 
 from django_statekit.conf import options
+from django_statekit.db.transaction import reset_if_broken
 from django_statekit.logs import log_error
 from django_statekit.rows.bound_machine import all_machines
 from django_statekit.tables import Job
@@ -48,18 +48,6 @@ def is_served(db: str) -> bool:
     with connection.cursor() as cursor:
         cursor.execute(_READ_ONLY_SQL.get(connection.vendor, "SELECT 0"))
         return not cursor.fetchone()[0]
-
-
-def reset_if_broken(db: str) -> None:
-    """Drop a connection that has met an error, unless a transaction is still open on it."""
-    connection = connections[db]
-    if not connection.atomic_blocks and (connection.errors_occurred or connection.in_atomic_block):
-        # If the connection is lost just as one atomic() ends, the next fails halfway in. Django
-        # then believes for good that it is inside a transaction, and never reconnects.
-        connection.in_atomic_block = connection.closed_in_transaction = False
-        connection.needs_rollback = False
-        with suppress(Error):
-            connection.close()
 
 
 def on_every_database(function: Callable[[str], object]) -> bool:

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from django.db import Error, connections
 
+from django_statekit.db.transaction import reset_if_broken
 from django_statekit.logs import log_error
 
-from .databases import is_served, reset_if_broken
+from .databases import is_served
 
 IDLE = 2.0  # seconds without work, after which a thread closes its connections
 _ERROR_PAUSE = 1.0

@@ -14,12 +14,12 @@ from django.dispatch import Signal
 from django_statekit import metrics
 from django_statekit.conf import options
 from django_statekit.db.querysets import CHUNK
+from django_statekit.db.transaction import reset_if_broken
 from django_statekit.rows.pending_writes import Wake
 from django_statekit.tables import Heartbeat, Job
 
 from . import due, limits
 from .claims import Claim, Claimer
-from .databases import reset_if_broken
 from .due import DueJobs, jobs_of
 from .outcomes import Ended, store_outcomes
 from .run_steps import StepTaker, run_steps

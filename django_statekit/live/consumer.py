@@ -13,12 +13,11 @@ from django.apps import apps
 from django.contrib.auth import SESSION_KEY
 from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import ImproperlyConfigured, ValidationError
-from django.db import router
 from django.db.models import Model, QuerySet
 from django.http import QueryDict
 
 from django_statekit import presentation
-from django_statekit.facade import machine_of, own_data
+from django_statekit.facade import for_writing, machine_of, own_data
 from django_statekit.logs import log_error
 from django_statekit.models import Entry, Handle
 
@@ -157,7 +156,7 @@ class StateConsumer(AsyncJsonWebsocketConsumer):
     def _handle(self, user: Any) -> Handle:
         rows, key = self.get_queryset(user), self.scope["url_route"]["kwargs"][self.lookup_field]
         # A replica may not yet have the step that a notification is about.
-        rows = rows.using(rows._db or router.db_for_write(rows.model))  # type: ignore[attr-defined]
+        rows = for_writing(rows)
         if "\0" in str(key):
             raise _not_permitted()
         try:

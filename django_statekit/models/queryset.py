@@ -13,7 +13,7 @@ from django_statekit.changes.paths import entered_key
 from django_statekit.charts.names import plain
 from django_statekit.charts.snapshot import known_path
 from django_statekit.db import clock, select_sql
-from django_statekit.db.querysets import all_rows, among, chunks, distinct_values
+from django_statekit.db.querysets import all_rows, among, chunks, distinct_values, mark_for_writing
 from django_statekit.retry import as_timedelta
 from django_statekit.rows.assignments import assigned_to
 from django_statekit.rows.baseline import is_in, note_saved, note_stored, set_baseline
@@ -88,7 +88,7 @@ class StateQuerySet(models.QuerySet[M]):
         affected, left = _affected_by(self.model, kwargs), _parents_in(self.model, kwargs)
         if not (affected or left) or self.query.is_sliced or self.query.combinator:
             return super().update(**kwargs)
-        self._for_write = True
+        mark_for_writing(self)
         db, pk = self.db, self.model._meta.pk
         columns = [pk.attname, *(bound.model._meta.pk.attname for bound in affected)]
         with transaction.atomic(using=db):
@@ -118,7 +118,7 @@ class StateQuerySet(models.QuerySet[M]):
         """Also starts the new rows, in the same transaction."""
         instances = list(objs)
         self._refuse_state_fields("bulk_create", update_fields or ())
-        self._for_write = True
+        mark_for_writing(self)
         returns_keys = connections[self.db].features.can_return_rows_from_bulk_insert
         hides_keys = (ignore_conflicts or not returns_keys) and not all(map(_has_key, instances))
         newer = _rows_after_now(self.model, self.db) if hides_keys else None

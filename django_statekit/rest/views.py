@@ -303,7 +303,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         """Under `ATOMIC_REQUESTS` a deferred constraint would fail after the view has answered."""
         try:
             for connection in connections.all(initialized_only=True):
-                is_open = connection.in_atomic_block and not connection.needs_rollback
+                is_open = connection.in_atomic_block and not connection.get_rollback()
                 if is_open and connection.settings_dict["ATOMIC_REQUESTS"]:
                     check_deferred_constraints(connection.alias)
         except IntegrityError as error:

@@ -14,7 +14,13 @@ from django_statekit.charts.errors import EventRefused
 from django_statekit.db import clock, select_sql
 from django_statekit.db.querysets import chunks
 from django_statekit.db.save_hooks import may_cache_queries
-from django_statekit.db.transaction import Transaction, callback_count, check_as_commit_would
+from django_statekit.db.transaction import (
+    Transaction,
+    callback_count,
+    check_as_commit_would,
+    is_in_savepoint,
+    needs_rollback,
+)
 from django_statekit.tables import Job
 
 from .bound_machine import BoundMachine
@@ -95,7 +101,7 @@ class Batch:
             is_deferred_check = progress.stage == "committing" and is_answer
             if progress.stage != "working" and not is_deferred_check:
                 raise  # The chunk may be committed, so it must not be redone.
-            if connection.needs_rollback:
+            if needs_rollback(connection):
                 raise  # The database has ended the caller's transaction, earlier chunks and all.
             if self.alone:
                 outcomes[keys[0]] = error
@@ -141,7 +147,7 @@ class Batch:
                     outcomes[key] = refusal.with_traceback(None)
         progress.started.clear()
         writes.flush()
-        if self.checks_deferred and writes.connection.savepoint_ids:
+        if self.checks_deferred and is_in_savepoint(writes.connection):
             check_as_commit_would(self.db)
         return outcomes
 

@@ -14,7 +14,7 @@ from django.db.models import Model
 
 from django_statekit.charts.refusals import subject
 from django_statekit.db import select_sql
-from django_statekit.db.transaction import Transaction, is_callback_pending
+from django_statekit.db.transaction import Transaction, is_callback_pending, needs_rollback
 from django_statekit.tables import Job
 
 from . import baseline, state_data
@@ -242,7 +242,7 @@ class LockedRow:
 
     def is_lost(self) -> bool:
         """Whether the database has ended the whole transaction, as MySQL does on a deadlock."""
-        return connections[self.db].needs_rollback
+        return needs_rollback(connections[self.db])
 
     def copy_to(self, caller: Model) -> None:
         """Bring the caller's instance up to date. Its own edits stay, where no step has written."""

@@ -4,12 +4,19 @@ import inspect
 import weakref
 
 import pytest
-from django.db import connection, connections, models, transaction
+from django.db import connection, connections, models, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_statekit.db import patches, save_hooks, select_sql
 from django_statekit.db.multi_statement import multi_statement
-from django_statekit.db.transaction import Transaction, callback_count, is_callback_pending
+from django_statekit.db.querysets import for_writing
+from django_statekit.db.transaction import (
+    Transaction,
+    callback_count,
+    is_callback_pending,
+    is_in_savepoint,
+    needs_rollback,
+)
 from tests.app.models import Order, Thing
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -54,6 +61,22 @@ def test_callbacks_are_listed_until_their_savepoint_is_undone():
         assert [is_callback_pending(connection, each) for each in (kept, dropped)] == [True, False]
         dropped = weakref.ref(dropped)
         assert dropped() is None
+
+
+def test_a_savepoint_and_a_doomed_transaction_are_seen():
+    with transaction.atomic():
+        assert not is_in_savepoint(connection)
+        assert not needs_rollback(connection)
+        with transaction.atomic():
+            transaction.set_rollback(True)
+            assert is_in_savepoint(connection)
+            assert needs_rollback(connection)
+
+
+def test_a_queryset_that_is_marked_for_writing_asks_the_router_so(monkeypatch):
+    monkeypatch.setattr(router, "db_for_read", lambda model, **hints: "replica")
+    rows = Order.objects.all()
+    assert (rows.db, for_writing(rows).db) == ("replica", "default")
 
 
 def test_the_hooks_match_djangos_own_methods():
