@@ -131,7 +131,7 @@ def multi_statement(connection: Any) -> MultiStatementConnection | None:
     is_watched = connection.execute_wrappers or connection.queries_logged
     if is_watched or is_patched(connection, "cursor", "_cursor"):
         return None
-    sender: MultiStatementConnection | None = getattr(connection, "statekit_multi_statement", None)
-    if not (sender and sender.driver is connection.connection):
-        sender = connection.statekit_multi_statement = _BY_VENDOR[connection.vendor](connection)
-    return sender if sender.is_usable and sender.is_ready() and options().JOIN_STATEMENTS else None
+    joiner: MultiStatementConnection | None = getattr(connection, "statekit_multi_statement", None)
+    if not (joiner and joiner.driver is connection.connection):
+        joiner = connection.statekit_multi_statement = _BY_VENDOR[connection.vendor](connection)
+    return joiner if joiner.is_usable and joiner.is_ready() and options().JOIN_STATEMENTS else None

@@ -93,7 +93,7 @@ class Transaction(Atomic):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection.alias, savepoint=True, durable=False)
         self.connection = connection
-        self.sender: MultiStatementConnection | None = None
+        self.joiner: MultiStatementConnection | None = None
         # Each is emptied once it has been sent.
         self.opening = ""
         self.closing: tuple[str, ...] = ()
@@ -103,31 +103,31 @@ class Transaction(Atomic):
         connection = self.connection
         connection.close_if_health_check_failed()
         self.is_outermost = not connection.in_atomic_block and connection.get_autocommit()
-        sender = multi_statement(connection) if _is_as_assumed(connection) else None
-        if sender and self.is_outermost and sender.can_begin():
+        joiner = multi_statement(connection) if _is_as_assumed(connection) else None
+        if joiner and self.is_outermost and joiner.can_begin():
             connection.in_atomic_block = connection.commit_on_exit = True
             connection.autocommit = connection.needs_rollback = False
-            self.opening, self.closing = sender.begin, sender.commit
+            self.opening, self.closing = joiner.begin, joiner.commit
             # A tracer that has patched these, as Sentry does, must see the commit.
             self.closes_alone = is_patched(connection, "commit", "_commit")
-        elif sender and connection.in_atomic_block and not connection.needs_rollback:
+        elif joiner and connection.in_atomic_block and not connection.needs_rollback:
             name = _Savepoint(f"statekit_{len(connection.savepoint_ids)}")
             connection.savepoint_ids.append(name)
             self.opening, self.closing = f"SAVEPOINT {name}", (f"RELEASE SAVEPOINT {name}",)
         else:
             return super().__enter__()
-        self.sender = sender
+        self.joiner = joiner
         connection.atomic_blocks.append(self)
         return None
 
     def __exit__(self, *exception: Any) -> None:
-        connection, sender = self.connection, self.sender
+        connection, joiner = self.connection, self.joiner
         is_unopened_savepoint = self.opening and not self.is_outermost
-        if not sender or (self.closing and not is_unopened_savepoint):
+        if not joiner or (self.closing and not is_unopened_savepoint):
             return super().__exit__(*exception)
         connection.atomic_blocks.pop()
         if self.is_outermost:
-            sender.note_transaction(False)
+            joiner.note_transaction(False)
             connection.in_atomic_block = connection.errors_occurred = False
             connection.autocommit = True
             connection.run_and_clear_commit_hooks()
@@ -136,20 +136,20 @@ class Transaction(Atomic):
         return None
 
     def open_with(
-        self, sender: MultiStatementConnection, sql: str, parameters: Sequence[Any]
+        self, joiner: MultiStatementConnection, sql: str, parameters: Sequence[Any]
     ) -> list[Any]:
         try:
-            return sender.send((self.opening, sql), parameters)
+            return joiner.send((self.opening, sql), parameters)
         finally:
-            if sender.has_sent:
+            if joiner.has_sent:
                 self.opening = ""
-                sender.note_transaction(True)
+                joiner.note_transaction(True)
 
 
 def read(connection: BaseDatabaseWrapper, sql: str, parameters: Sequence[Any]) -> list[Any]:
     block = connection.atomic_blocks[-1] if connection.atomic_blocks else None
-    if isinstance(block, Transaction) and block.sender and block.opening:
-        return block.open_with(block.sender, sql, parameters)
+    if isinstance(block, Transaction) and block.joiner and block.opening:
+        return block.open_with(block.joiner, sql, parameters)
     with connection.cursor() as cursor:
         cursor.execute(sql, parameters)
         return list(cursor.fetchall())
@@ -165,15 +165,15 @@ def write(
     """Run statements that do not depend on each other. `last` may close the `Transaction`."""
     block = connection.atomic_blocks[-1] if connection.atomic_blocks else None
     together = list(chain.from_iterable(parameters))
-    if last and isinstance(block, Transaction) and block.sender and not block.closes_alone:
-        if block.sender.can_cancel:
-            block.sender.send((*statements, *block.closing), together)
+    if last and isinstance(block, Transaction) and block.joiner and not block.closes_alone:
+        if block.joiner.can_cancel:
+            block.joiner.send((*statements, *block.closing), together)
         else:
-            block.sender.send(statements, together)
-            block.sender.send(block.closing, ())
+            block.joiner.send(statements, together)
+            block.joiner.send(block.closing, ())
         block.closing = ()
-    elif block and (sender := multi_statement(connection)):
-        sender.send(statements, together)
+    elif block and (joiner := multi_statement(connection)):
+        joiner.send(statements, together)
     elif connection.vendor == "postgresql":
         *others, final = statements
         parts = ", ".join([f"w{n} AS ({sql})" for n, sql in enumerate(others)])
