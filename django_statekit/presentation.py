@@ -57,9 +57,10 @@ def may_view(user: Any, model: type[Model], instance: Model | None = None) -> bo
 
 
 def may_repeat(handle: Handle, event: str, user: Any) -> bool:
-    """Whether the user has sent this assigned event before, so that `send` may replay their key."""
-    if not handle.machine.events[event].assigned:
-        return False
+    """Whether the user has sent this event before, so that `send` may replay their key."""
+    declared = handle.machine.events[event]
+    if not (declared.assigned or callable(declared.permission)):
+        return False  # Only a rule that reads the row can be ended by the event itself.
     kind, key, _label = access.identify(user)
     return handle.history().filter(event=event, actor_kind=kind, actor_key=key).exists()
 

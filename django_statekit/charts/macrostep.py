@@ -213,14 +213,14 @@ class Macrostep(Step):
             self.refusal = answer
         return False
 
-    def defer(self) -> bool:
+    def defer(self, is_raised: bool = False) -> bool:
         """Store the event, which no transition has taken, if an active state defers it."""
         if not self._configuration.choices_for(self.event).is_deferred:
             return False
         name, event, stored = self._machine.name, self.event, self._stored_payload
         if refusal := refusals.no_room(name, self._deferred, event, stored, self.instance):
             raise refusal
-        self._deferred += (DeferredEvent(event, stored, self.actor, "", self.now),)
+        self._deferred += (DeferredEvent(event, stored, self.actor, "", self.now, is_raised),)
         return True
 
     def take(self, selected: tuple[Transition, ...]) -> None:
@@ -284,7 +284,7 @@ class Macrostep(Step):
                     break
                 self.event, self._payload, self._stored_payload = self._raised.popleft()
                 if not (selected := self.select(self.event)):
-                    self.defer()
+                    self.defer(is_raised=True)
                     continue
             if any(transition.targets or transition.event for transition in selected):
                 self.take(selected)

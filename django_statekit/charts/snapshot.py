@@ -67,6 +67,7 @@ class DeferredEvent(NamedTuple):
     actor: Any
     reason: str
     created_at: datetime
+    is_raised: bool = False  # by the chart itself, in a step that `actor` caused
 
 
 class Output(NamedTuple):

@@ -68,12 +68,16 @@ def dump(snapshot: Snapshot) -> dict[str, Any]:
 
 def dump_deferred(deferred: DeferredEvent) -> dict[str, Any]:
     actor, created_at = list(identify(deferred.actor)), deferred.created_at.isoformat()
-    return deferred._asdict() | {"actor": actor, "created_at": created_at}
+    stored = deferred._asdict() | {"actor": actor, "created_at": created_at}
+    if not deferred.is_raised:
+        del stored["is_raised"]
+    return stored
 
 
 def load_deferred(stored: Mapping[str, Any]) -> DeferredEvent:
     actor, created_at = Actor(*stored["actor"]), datetime.fromisoformat(stored["created_at"])
-    return DeferredEvent(stored["event"], stored["payload"], actor, stored["reason"], created_at)
+    event, payload, reason = stored["event"], stored["payload"], stored["reason"]
+    return DeferredEvent(event, payload, actor, reason, created_at, "is_raised" in stored)
 
 
 def dump_context(snapshot: Snapshot) -> Any:

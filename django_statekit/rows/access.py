@@ -1,6 +1,6 @@
 """Who may send an event. Python, admin, REST and sockets all ask here."""
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from django.db.models import Model
@@ -81,7 +81,16 @@ def holds_permission(
         permission = model_permission(type(instance), "change")
     if isinstance(permission, str):
         return has_permission(actor, permission, instance)
-    return actor is SYSTEM or (actor is not None and bool(permission(actor, instance)))
+    if actor is SYSTEM or actor is None:
+        return actor is SYSTEM
+    answer = permission(actor, instance)
+    if isinstance(answer, Coroutine):  # It is true, so it would let everyone in.
+        answer.close()
+        raise TypeError(
+            f'Machine "{machine.name}": `permission` of "{event}" is async, but a send cannot '
+            "wait for it. Give a plain function, which may query."
+        )
+    return bool(answer)
 
 
 def not_permitted(machine: Machine, event: str, actor: Any, instance: Model) -> EventRefused:

@@ -16,6 +16,7 @@ from django_statekit.machine import Machine
 from django_statekit.query_caches import uncached
 
 from .bound_machine import BoundMachine
+from .locked_row import LockedRow
 
 Rows = TypeVar("Rows", bound=QuerySet[Any])
 Answers = dict[int, bool]  # for one row and actor, so that events which share a rule share a query
@@ -49,6 +50,15 @@ def is_assigned(
             rows.filter(pk=instance.pk).filter(_condition(machine, event, actor)).exists()
         )
     return answers[rule]
+
+
+def is_assigned_under_lock(row: LockedRow, machine: Machine, event: str, actor: Any) -> bool:
+    declared = machine.events.get(event)
+    if declared is None or declared.assigned is None:
+        return True
+    row.writes.flush()  # The rule may read what earlier steps wrote.
+    with row.writes.own_queries():
+        return is_assigned(machine, event, actor, row.instance)
 
 
 def assigned_to(

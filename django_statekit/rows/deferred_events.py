@@ -36,7 +36,7 @@ class WaitingEvent(NamedTuple):
 def waiting_events(snapshot: Snapshot) -> list[WaitingEvent]:
     return [
         WaitingEvent(event, decode(conceal(payload)), actor if actor.kind else None, reason, at)
-        for event, payload, actor, reason, at in snapshot.deferred
+        for event, payload, actor, reason, at, _ in snapshot.deferred
     ]
 
 

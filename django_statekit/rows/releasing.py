@@ -11,7 +11,8 @@ from django_statekit.charts.machine import DROPPED
 from django_statekit.charts.snapshot import Result, Snapshot
 from django_statekit.tables import Entry
 
-from . import deferred_events
+from . import access, deferred_events
+from .assignments import is_assigned_under_lock
 from .baseline import changed_fields
 from .bound_machine import BoundMachine
 from .entries import Cause
@@ -65,9 +66,16 @@ def _release_or_fail(
 
 def _release(row: LockedRow, bound: BoundMachine, write_step: StepWriter, index: int) -> bool:
     snapshot = row.state(bound).snapshot
-    event, payload, sender, reason, _ = snapshot.deferred[index]
+    event, payload, sender, reason, _, is_raised = snapshot.deferred[index]
     actor = deferred_events.find_actor(row, sender)
-    result = bound.machine.release(snapshot, index, row.instance, actor, row.now)
+    # An assignment can end while its event waits, as when one person votes twice.
+    if is_raised or is_assigned_under_lock(row, bound.machine, event, actor):
+        result = bound.machine.release(snapshot, index, row.instance, actor, row.now)
+    elif snapshot.configuration.choices_for(event).is_deferred:
+        return False
+    else:
+        unassigned = access.not_permitted(bound.machine, event, actor, row.instance)
+        result = Result(snapshot.without_deferred(index), handled=False, refusal=unassigned)
     if not (result and result.handled) and changed_fields(row.instance):
         row.reload()  # A guard that refuses leaves no edit behind.
     if result is None:

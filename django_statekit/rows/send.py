@@ -20,7 +20,7 @@ from django_statekit.db.querysets import write_database
 from django_statekit.tables import Entry
 
 from . import access
-from .assignments import is_assigned
+from .assignments import is_assigned_under_lock
 from .baseline import changed_fields
 from .bound_machine import BoundMachine
 from .entries import Cause
@@ -65,8 +65,7 @@ class SendRequest:
 
     def deliver(self, row: LockedRow) -> Entry:
         bound, machine = self.bound, self.bound.machine
-        self._require_permission(row)
-        if not self._is_assigned(row):
+        if not self._is_permitted(row):
             return self._replay_or_refuse(row)
         payload, stored = machine.parse(self.event, self.payload)
         cause = Cause(self.event, access.identify(self.actor), stored, self.reason)
@@ -79,8 +78,7 @@ class SendRequest:
             with row.savepoint():
                 # The steps that came first may have given the row to someone else.
                 row.reload_if_stale()
-                self._require_permission(row)
-                if not self._is_assigned(row):
+                if not self._is_permitted(row):
                     raise self._not_permitted(row)
                 return self._apply(row, payload, cause, None)
         except Exception as error:
@@ -91,22 +89,16 @@ class SendRequest:
     def _not_permitted(self, row: LockedRow) -> EventRefused:
         return access.not_permitted(self.bound.machine, self.event, self.actor, row.instance)
 
-    def _require_permission(self, row: LockedRow) -> None:
+    def _is_permitted(self, row: LockedRow) -> bool:
         machine, instance = self.bound.machine, row.instance
-        is_held = access.holds_permission(machine, self.event, self.actor, instance, self.external)
-        if not is_held or (self.allows and not self.allows(instance)):
-            raise self._not_permitted(row)
-
-    def _is_assigned(self, row: LockedRow) -> bool:
-        declared = self.bound.machine.events.get(self.event)
-        if declared is None or declared.assigned is None:
-            return True
-        row.writes.flush()  # The rule may read what earlier steps wrote.
-        with row.writes.own_queries():
-            return is_assigned(self.bound.machine, self.event, self.actor, row.instance)
+        return (
+            access.holds_permission(machine, self.event, self.actor, instance, self.external)
+            and (self.allows is None or self.allows(instance))
+            and is_assigned_under_lock(row, machine, self.event, self.actor)
+        )
 
     def _replay_or_refuse(self, row: LockedRow) -> Entry:
-        """An event often ends its sender's assignment, and their repeat must still be harmless."""
+        """An event often ends its sender's right to it, and their repeat must be harmless."""
         with suppress(EventRefused):
             stored = self.bound.machine.parse(self.event, self.payload)[1]
             cause = Cause(self.event, access.identify(self.actor), stored, self.reason)

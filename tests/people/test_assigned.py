@@ -12,7 +12,7 @@ from django_statekit.testing import place
 from tests.admin_site import pages
 from tests.helpers import events, fresh
 
-from .models import WEEK, Claim
+from .models import WEEK, Claim, claim_machine
 
 LIST = "/bare/people/claim/"
 
@@ -130,6 +130,37 @@ def test_a_repeat_is_replayed_after_the_event_ends_the_assignment(claim, ann, ro
     assert refused(claim, "vote", actor=root, key="k") == "not_permitted"
 
 
+@pytest.fixture
+def paused(mount, claim):
+    def vote(step):
+        step.instance.voters.add(step.actor)
+
+    def nudge(step):
+        step.raise_event("vote")
+
+    states = {
+        "review": State(defer=["vote"], on={"resume": "open", "nudge": To(do=nudge)}),
+        "open": State(on={"vote": To(do=vote)}),
+    }
+    declared = {"vote": claim_machine.events["vote"]}
+    mount(Machine("m", initial="review", states=states, events=declared), Claim, "state")
+    return claim
+
+
+def test_one_person_cannot_vote_twice_while_votes_are_deferred(paused, ann):
+    for _ in range(2):
+        assert paused.send("vote", actor=ann).deferred
+    paused.send("resume")
+    assert events(paused)[-3:] == ["resume", "vote", "drop"]
+    assert paused.state_machine.history().last().payload["code"] == "not_permitted"
+
+
+def test_a_deferred_event_that_the_chart_raised_needs_no_assignment(paused, root):
+    paused.send("nudge", actor=root)
+    fresh(paused).send("resume")
+    assert list(paused.voters.all()) == [root]
+
+
 def test_one_person_cannot_vote_twice_at_once(together, claim, ann):
     def vote():
         try:
@@ -194,6 +225,15 @@ def test_mistakes_are_named(mount, ann):
     row = mount(machine(lambda user: None)).objects.create()
     with pytest.raises(TypeError, match='`assigned` of "go" returned a NoneType'):
         row.send("go", actor=ann)
+
+
+def test_an_async_permission_lets_nobody_in(mount, ann):
+    declared = {"go": Event(permission=lambda user, row: user.ahas_perm("people.delete_claim"))}
+    row = mount(Machine.from_table("m", "a", [("go", "a", "b")], events=declared)).objects.create()
+    for ask in (row.can, row.send):
+        with pytest.raises(TypeError, match='`permission` of "go" is async'):
+            ask("go", actor=ann)
+    assert fresh(row).state == "a"
 
 
 def test_the_advice_has_async_twins(claim, ann):

@@ -9,7 +9,7 @@ from django.http import HttpResponse
 from django.template import Context, RequestContext, Template
 from django.test import Client
 
-from django_statekit import SYSTEM
+from django_statekit import SYSTEM, Event, Machine
 from django_statekit.views import EventView
 from tests.admin_site.pages import inputs, text
 from tests.helpers import events, fresh
@@ -43,6 +43,17 @@ def test_a_double_click_is_harmless_though_it_ends_the_assignment(claim, person)
     assert bob.client.post(url(claim, "vote"), {"reason": "x" * 10_001}).status_code == 403
     assert bob.client.get(url(claim, "vote")).status_code == 403
     assert events(claim) == ["create", "vote"]
+
+
+def test_a_double_click_is_harmless_though_it_ends_the_permission(mount, claim, person):
+    declared = {"submit": Event(permission=lambda user, row: row.state == "review")}
+    table = [("submit", "review", "sent")]
+    mount(Machine.from_table("m", "review", table, events=declared), Claim, "state")
+    bob, eve = person("bob"), person("eve")
+    path, data = url(claim, "submit"), filled(bob, claim, "submit")
+    assert [user.client.post(path, data).status_code for user in (bob, bob, eve)] == [302, 302, 403]
+    assert bob.client.post(path, {"version": 2}).status_code == 403
+    assert events(claim) == ["create", "submit"]
 
 
 def test_a_form_with_no_version_sends_each_time(claim, root):
