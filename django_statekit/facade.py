@@ -28,11 +28,11 @@ from .rows.bound_machine import (
     machines_on,
 )
 from .rows.bulk import send_in_chunks, send_to_all
+from .rows.child_relations import Relation, relation_of
 from .rows.locked_row import lock_keys
-from .rows.other_apps import field_pairs
-from .rows.relations import Relation, relation_of
 from .rows.send import REASON_LENGTH, SendRequest, fire_overdue_timers
 from .rows.state_data import entry_time, own_data, run_of
+from .rows.third_party_fields import field_pairs
 from .rows.waiting import outside_transaction, wait_for_calls
 
 __all__ = [

@@ -29,7 +29,7 @@ def has_its_timers(snapshot: Snapshot) -> bool:
     return True
 
 
-def catch_up(
+def fit_snapshot(
     machine: BaseMachine,
     snapshot: Snapshot,
     entered: Mapping[str, datetime],

@@ -14,7 +14,7 @@ from django_statekit.conf import options
 from django_statekit.middleware import check_middleware
 from django_statekit.rows.access import model_permission
 from django_statekit.rows.bound_machine import BoundMachine
-from django_statekit.rows.relations import relation_of
+from django_statekit.rows.child_relations import relation_of
 
 from .messages import Apps, machines_in, message
 

@@ -182,7 +182,7 @@ class Executor:
         else:
             if given.configuration.family is not machine.configurations:
                 given = machine.load(machine.dump(given))
-            result = adopt_and_force.catch_up(machine, given, {}, self.instance, self._now())
+            result = adopt_and_force.fit_snapshot(machine, given, {}, self.instance, self._now())
             pending = result.snapshot.invocations.items()
             result.invocations = [pair for pair in pending if pair[0] in machine.chart.invocations]
         self.snapshot = result.snapshot = with_stored_context(result.snapshot)
@@ -417,7 +417,9 @@ class Executor:
         """Returns the timers that this starts."""
         timer, thread = self.machine.chart.timers[name], this_thread.state
         if timer.field:
-            followed = adopt_and_force.catch_up(self.machine, self.snapshot, {}, self.instance, now)
+            followed = adopt_and_force.fit_snapshot(
+                self.machine, self.snapshot, {}, self.instance, now
+            )
             if followed.stopped:  # a field has changed
                 self._commit(None, followed, thread)
                 return followed.timers

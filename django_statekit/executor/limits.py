@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
-from django_statekit.lifecycle.allowance import Allowance
+from django_statekit.lifecycle.limit_allowance import Allowance
 from django_statekit.middleware import Limit
 
 _RECHECK = timedelta(seconds=0.02)  # for a slot, since one executor cannot wake another

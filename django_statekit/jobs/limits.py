@@ -20,8 +20,8 @@ from django_statekit.conf import options
 from django_statekit.db import clock, select_sql
 from django_statekit.db.querysets import CHUNK, chunks
 from django_statekit.db.transaction import Transaction
-from django_statekit.lifecycle.allowance import Allowance
 from django_statekit.lifecycle.functions import limits_in
+from django_statekit.lifecycle.limit_allowance import Allowance
 from django_statekit.lifecycle.phases import move
 from django_statekit.middleware import Limit
 from django_statekit.rows import job_changes

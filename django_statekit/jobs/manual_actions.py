@@ -20,7 +20,7 @@ from django_statekit.lifecycle.steps import DISCARDED, without_job
 from django_statekit.rows import job_changes
 from django_statekit.rows.access import identify
 from django_statekit.rows.bound_machine import machine_by_label
-from django_statekit.rows.entries import Cause
+from django_statekit.rows.history_entries import Cause
 from django_statekit.rows.locked_row import LockedRow, locked
 from django_statekit.rows.send import checked_reason
 from django_statekit.rows.write_step import write_step

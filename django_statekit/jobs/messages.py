@@ -10,10 +10,10 @@ from django_statekit.lifecycle.rules import STEP_RETRY, Undeliverable
 from django_statekit.middleware import Call
 from django_statekit.middleware.errors import CircuitOpen
 from django_statekit.rows.bound_machine import BoundMachine, machine_by_label, no_such_machine
+from django_statekit.rows.child_relations import relation_of
 from django_statekit.rows.job_changes import RECHECK
 from django_statekit.rows.locked_row import LockedRow, locked
 from django_statekit.rows.new_jobs import is_valid
-from django_statekit.rows.relations import relation_of
 from django_statekit.rows.send import SendRequest
 from django_statekit.rows.state_data import own_data
 from django_statekit.tables import Job

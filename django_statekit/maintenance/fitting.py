@@ -23,7 +23,7 @@ from django_statekit.rows.job_conversion import convert_job
 from django_statekit.rows.last_migrate import UNKNOWN, listeners_of
 from django_statekit.rows.locked_row import LockedRow
 from django_statekit.rows.new_invocations import LastCalls, last_calls
-from django_statekit.rows.notices import notice_departures
+from django_statekit.rows.notify_parents import notify_old_parents
 from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.rows.write_step import fit_to_chart, release_deferred
 from django_statekit.tables import Entry, FittedChart, Job
@@ -212,7 +212,7 @@ def _tell_parents(db: str, bound: BoundMachine, rows: Sequence[Any]) -> None:
     for relation in bound.parents:
         if closed := [key for key, value, _ in rows if not relation.is_open(value)]:
             with transaction.atomic(using=db):
-                notice_departures(db, [relation], closed)
+                notify_old_parents(db, [relation], closed)
 
 
 def _is_affected(bound: BoundMachine, states: Collection[str], value: str) -> bool:

@@ -10,8 +10,12 @@ from django.db.models.signals import pre_delete
 
 from django_statekit.charts.errors import ChartError
 from django_statekit.rows.bound_machine import all_machines
-from django_statekit.rows.notices import notice_deletion, notice_departures, relations_of_child
-from django_statekit.rows.relations import Relation, relation_of
+from django_statekit.rows.child_relations import Relation, relation_of
+from django_statekit.rows.notify_parents import (
+    notify_of_deletion,
+    notify_old_parents,
+    relations_of_child,
+)
 
 
 def link_children(*registered: type[models.Model]) -> None:
@@ -31,18 +35,18 @@ def link_children(*registered: type[models.Model]) -> None:
 def _watch(relation: Relation) -> None:
     for model in apps.get_models():
         if model._meta.concrete_model is relation.model:
-            pre_delete.connect(notice_deletion, model)
+            pre_delete.connect(notify_of_deletion, model)
     descriptor = getattr(relation.parent.model, relation.join.definition.relation)
     manager = getattr(descriptor, "related_manager_cls", None)
-    if manager and not issubclass(manager, _NoticingManager):
-        descriptor.related_manager_cls = _noticing(manager)
+    if manager and not issubclass(manager, _NotifyingManager):
+        descriptor.related_manager_cls = _notifying(manager)
 
 
-def _noticing(manager: type) -> type:
-    return type(manager.__name__, (_NoticingManager, manager), {})
+def _notifying(manager: type) -> type:
+    return type(manager.__name__, (_NotifyingManager, manager), {})
 
 
-class _NoticingManager:
+class _NotifyingManager:
     """Django's `add()` takes rows from their old parents through a plain queryset."""
 
     model: type[models.Model]
@@ -51,7 +55,7 @@ class _NoticingManager:
 
     def __call__(self, *, manager: str) -> Any:
         chosen = super().__call__(manager=manager)  # type: ignore[misc]
-        return _noticing(type(chosen))(self.instance)
+        return _notifying(type(chosen))(self.instance)
 
     def add(self, *objs: Any, bulk: bool = True) -> None:
         db = router.db_for_write(self.model, instance=self.instance)
@@ -60,7 +64,7 @@ class _NoticingManager:
             obj.pk for obj in objs if bulk and isinstance(obj, self.model) and obj.pk is not None
         ]
         with transaction.atomic(using=db):
-            notice_departures(db, relations, keys)
+            notify_old_parents(db, relations, keys)
             super().add(*objs, bulk=bulk)  # type: ignore[misc]
 
     add.alters_data = True  # type: ignore[attr-defined]

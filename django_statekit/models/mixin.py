@@ -14,7 +14,7 @@ from django_statekit.db.save_hooks import HookedModel, Names, Save, self_setting
 from django_statekit.rows import baseline, ordinary_saves, raw_saves
 from django_statekit.rows.bound_machine import machine_of, machines_of
 from django_statekit.rows.locked_row import row_in_step, run_or_queue
-from django_statekit.rows.notices import may_leave_parent, noticing_save
+from django_statekit.rows.notify_parents import may_leave_parent, notifying_save
 from django_statekit.rows.save_row import step_save_of
 from django_statekit.rows.write_step import fit_to_chart
 
@@ -88,7 +88,7 @@ class StateMachineMixin(HookedModel):
         save_table = raw_saves.save_table if raw else ordinary_saves.save_table
         if not may_leave_parent(self, table, names):
             return save_table(self, save, table, db, names)
-        with noticing_save(self, table, db, raw):
+        with notifying_save(self, table, db, raw):
             return save_table(self, save, table, db, names)
 
     _around_update = ordinary_saves.update_table  # type: ignore[assignment]

@@ -19,8 +19,8 @@ from django_statekit.rows.assignments import assigned_to
 from django_statekit.rows.baseline import is_in, note_saved, note_stored, set_baseline
 from django_statekit.rows.bound_machine import BoundMachine, machine_of, machines_of, machines_on
 from django_statekit.rows.bulk import BulkResult, fit_all, send_to_all
-from django_statekit.rows.notices import notice_departures, relations_of_child
-from django_statekit.rows.relations import Relation
+from django_statekit.rows.child_relations import Relation
+from django_statekit.rows.notify_parents import notify_old_parents, relations_of_child
 from django_statekit.rows.send import SendRequest
 
 from .history import state_of_each_row_at
@@ -98,7 +98,7 @@ class StateQuerySet(models.QuerySet[M]):
             if connections[db].features.has_select_for_update:
                 # A row that joins the filter meanwhile would be updated and not noticed.
                 rows = among(self.using(db), pk, [keys[0] for keys in found])  # type: ignore[assignment]
-            notice_departures(db, left, [keys[0] for keys in found])
+            notify_old_parents(db, left, [keys[0] for keys in found])
             count = super(StateQuerySet, rows).update(**kwargs)
             for number, bound in enumerate(affected, 1):
                 for _ in fit_all(db, bound, self.model, sorted(keys[number] for keys in found)):
@@ -126,7 +126,7 @@ class StateQuerySet(models.QuerySet[M]):
             if update_conflicts and (left := _parents_in(self.model, update_fields or ())):
                 select_sql.lock_database(self.db, self.model)
                 moving = _conflicting_keys(self.model, self.db, instances, unique_fields)
-                notice_departures(self.db, left, list(moving))
+                notify_old_parents(self.db, left, list(moving))
             super().bulk_create(
                 instances,
                 batch_size,

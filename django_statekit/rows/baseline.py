@@ -21,7 +21,7 @@ from django_statekit.db.save_hooks import overrides
 from django_statekit.db.select_sql import AnyField
 
 from .bound_machine import machines_of
-from .other_apps import field_pairs, tell_trackers
+from .third_party_fields import field_pairs, tell_trackers
 
 _ABSENT = object()
 

@@ -17,7 +17,7 @@ from django_statekit.tables import Entry, Job
 from . import job_changes
 from .access import identify
 from .bound_machine import BoundMachine
-from .entries import Cause
+from .history_entries import Cause
 from .locked_row import LockedRow
 from .pending_writes import PendingWrites
 from .write_step import write_step

@@ -1,4 +1,4 @@
-"""What a row adds to the events that its states defer. `releasing` applies them."""
+"""What a row adds to the events that its states defer. `apply_deferred` applies them."""
 
 from collections.abc import Callable
 from datetime import datetime

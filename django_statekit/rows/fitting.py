@@ -13,7 +13,7 @@ from django_statekit.charts.snapshot import Result, missing_joins
 from . import new_invocations
 from .access import NOBODY, identify
 from .bound_machine import BoundMachine
-from .entries import Cause
+from .history_entries import Cause
 from .locked_row import LockedRow
 from .state_data import StateData
 from .write_state import next_state, write_state
@@ -52,7 +52,7 @@ def fit(
         return
     entered = {key[1:]: datetime.fromtimestamp(at, UTC) for key, at in state.entered.items()}
     fitted, start = new_invocations.take(row, bound, calls)
-    result = adopt_and_force.catch_up(
+    result = adopt_and_force.fit_snapshot(
         machine, fitted, entered, row.instance, row.now, drop=drop, start=start
     )
     if moved:

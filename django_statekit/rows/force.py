@@ -12,7 +12,7 @@ from django_statekit.tables import Entry
 from . import state_data
 from .access import identify
 from .bound_machine import BoundMachine
-from .entries import Cause
+from .history_entries import Cause
 from .locked_row import LockedRow
 from .send import checked_reason
 from .write_step import fit_to_chart, write_step

@@ -16,11 +16,11 @@ from django_statekit.tables import Job
 from . import job_changes
 from .access import identify
 from .bound_machine import BoundMachine
-from .entries import Cause
+from .child_relations import Relation, relation_of
+from .history_entries import Cause
 from .locked_row import LockedRow
 from .new_jobs import new_job
-from .notices import take_notices
-from .relations import Relation, relation_of
+from .notify_parents import take_notices
 from .write_step import write_step
 
 # Raw SQL leaves no notice. A join also looks again whenever its wait has doubled, within these.

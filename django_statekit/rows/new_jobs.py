@@ -24,10 +24,10 @@ from django_statekit.tables import Entry, Job
 
 from . import job_changes
 from .bound_machine import BoundMachine, machine_by_label, machine_of
+from .child_relations import relation_of
 from .job_functions import function_of, limit_keys, next_call
 from .last_migrate import unheard_outputs
 from .locked_row import LockedRow, require_saved
-from .relations import relation_of
 from .state_data import StateData, own_data
 
 # A position is the step's version, then a count within the step.

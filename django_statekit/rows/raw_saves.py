@@ -27,7 +27,7 @@ from django_statekit.tables import Entry, Job
 from .access import NOBODY
 from .baseline import set_baseline
 from .bound_machine import BoundMachine, machines_of
-from .entries import Cause
+from .history_entries import Cause
 from .joins import join_jobs
 from .locked_row import LockedRow, run_or_queue
 from .new_jobs import new_job

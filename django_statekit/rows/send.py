@@ -23,7 +23,7 @@ from . import access
 from .assignments import is_assigned_under_lock
 from .baseline import changed_fields
 from .bound_machine import BoundMachine
-from .entries import Cause
+from .history_entries import Cause
 from .locked_row import LastStepUndone, LockedRow, is_in_step, run_or_queue
 from .timers_and_results import catch_up
 from .write_step import write_step

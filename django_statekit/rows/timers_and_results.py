@@ -14,11 +14,11 @@ from django_statekit.tables import Job
 
 from . import compensations, job_changes, joins
 from .access import identify
+from .apply_deferred import store_deferred
 from .bound_machine import BoundMachine
-from .entries import Cause
+from .history_entries import Cause
 from .locked_row import LockedRow
 from .new_jobs import new_job
-from .releasing import store_deferred
 from .write_step import fit_to_chart, release_deferred, write_step
 
 CATCH_UP_LIMIT = 100

@@ -14,13 +14,13 @@ from django_statekit.db import select_sql
 from django_statekit.signals import entry_recorded, post_transition, pre_transition
 from django_statekit.tables import Entry
 
-from . import deferred_events, fitting, new_invocations, releasing
+from . import apply_deferred, deferred_events, fitting, new_invocations
 from .baseline import changed_fields
 from .bound_machine import BoundMachine, machines_of
-from .entries import Cause, new_entry
+from .history_entries import Cause, new_entry
 from .locked_row import LockedRow
 from .new_jobs import tell_listeners
-from .notices import notice_step
+from .notify_parents import notify_of_step
 from .write_state import next_state, write_state
 
 _NO_TRANSITIONS = frozenset({CREATED, adopt_and_force.ADOPTED, DROPPED})
@@ -57,7 +57,7 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
         row.created.clear()
     for each in machines:
         if each.parents:
-            notice_step(row, each, before if each is bound else None)
+            notify_of_step(row, each, before if each is bound else None)
     for each in machines:
         # The save may have given a deadline's field its value.
         if each.deadline_fields and (
@@ -73,7 +73,7 @@ def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause
 
 
 def release_deferred(row: LockedRow, bound: BoundMachine) -> None:
-    releasing.release(row, bound, write_step)
+    apply_deferred.release(row, bound, write_step)
 
 
 def _is_deleted(row: LockedRow) -> bool:

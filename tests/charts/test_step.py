@@ -265,7 +265,7 @@ def test_at_follows_its_field():
     started = machine.start(instance=row)
     assert not started.timers
     row.due = NOW
-    result = adopt_and_force.catch_up(machine, started.snapshot, {}, row, NOW)
+    result = adopt_and_force.fit_snapshot(machine, started.snapshot, {}, row, NOW)
     assert [due for _, due in result.timers] == [NOW - MINUTE]
 
 

@@ -13,7 +13,7 @@ from django_statekit.changes.states import MoveState
 from django_statekit.jobs import worker
 from django_statekit.maintenance.rewriting import StoredMachine
 from django_statekit.models import Job, discard_job, retry_job
-from django_statekit.rows.relations import Relation
+from django_statekit.rows.child_relations import Relation
 from django_statekit.testing import place
 from tests.app.models import Order
 from tests.children.models import Crate, Parcel, ParcelProxy, Trailer, Truck, Van, note_counts

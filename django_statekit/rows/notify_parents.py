@@ -20,10 +20,10 @@ from django_statekit.tables import Job
 
 from .baseline import is_in
 from .bound_machine import BoundMachine, machines_of
+from .child_relations import Relation
 from .locked_row import LockedRow, rows_in_step
 from .new_jobs import new_notice
 from .pending_writes import PendingWrites
-from .relations import Relation
 from .state_data import StateData
 
 
@@ -31,16 +31,18 @@ def relations_of_child(model: type[Model]) -> list[Relation]:
     return [relation for bound in machines_of(model) for relation in bound.parents]
 
 
-def notice_step(row: LockedRow, bound: BoundMachine, before: StateData | None) -> None:
+def notify_of_step(row: LockedRow, bound: BoundMachine, before: StateData | None) -> None:
     """Call once a child's step is written. `before` is None if another of its machines took it."""
     for relation in bound.parents:
         name = relation.foreign_key.attname
         was = row.first_read.values.get(name) if row.first_read else None
         if was != getattr(row.instance, name, None):  # An action has given it another parent.
-            _leave(row.writes, relation, was, row.now)
+            _add_notice(row.writes, relation, was, row.now)
         was_open = before and relation.is_open(before.value)
         if was_open and not relation.is_open(row.state(bound).value):
-            _leave(row.writes, relation, relation.stored_foreign_key(row.db, row.instance), row.now)
+            _add_notice(
+                row.writes, relation, relation.stored_foreign_key(row.db, row.instance), row.now
+            )
     if before and not before.version:
         for creator in rows_in_step():
             if creator is not row:
@@ -57,7 +59,7 @@ def may_leave_parent(instance: Model, table: type[Model], names: Names) -> bool:
 
 
 @contextmanager
-def noticing_save(instance: Model, table: type[Model], db: str, raw: bool) -> Iterator[None]:
+def notifying_save(instance: Model, table: type[Model], db: str, raw: bool) -> Iterator[None]:
     """Around the save of a table that holds the foreign key. The instance may not know its row."""
     with transaction.atomic(using=db, savepoint=False):
         writes, (stored, now) = PendingWrites(db), _lock(db, table, instance)
@@ -66,12 +68,12 @@ def noticing_save(instance: Model, table: type[Model], db: str, raw: bool) -> It
             was = getattr(stored, name, None)
             # A fixture can set the state as well, and takes no step to do it.
             if raw or was != getattr(instance, name, None):
-                _leave(writes, relation, was, now)
+                _add_notice(writes, relation, was, now)
         yield
         writes.flush()
 
 
-def notice_deletion(sender: type[Model], instance: Model, using: str, **signal: Any) -> None:
+def notify_of_deletion(sender: type[Model], instance: Model, using: str, **signal: Any) -> None:
     """A `pre_delete` receiver, so it runs in the transaction of the DELETE."""
     relations = [
         relation
@@ -83,11 +85,11 @@ def notice_deletion(sender: type[Model], instance: Model, using: str, **signal: 
     writes, (stored, now) = PendingWrites(using), _lock(using, sender, instance)
     for relation in relations if stored else ():
         if relation.is_open(getattr(stored, relation.child.name)):
-            _leave(writes, relation, getattr(stored, relation.foreign_key.attname), now)
+            _add_notice(writes, relation, getattr(stored, relation.foreign_key.attname), now)
     writes.flush()
 
 
-def notice_departures(db: str, relations: Iterable[Relation], keys: Sequence[Any]) -> None:
+def notify_old_parents(db: str, relations: Iterable[Relation], keys: Sequence[Any]) -> None:
     """Call in the transaction that is about to update the foreign key of these rows."""
     writes = PendingWrites(db)
     for relation in relations:
@@ -99,7 +101,7 @@ def notice_departures(db: str, relations: Iterable[Relation], keys: Sequence[Any
             values.update(locked.values_list(relation.foreign_key.attname, flat=True))
         now = clock.read(db)
         for value in values:
-            _leave(writes, relation, value, now)
+            _add_notice(writes, relation, value, now)
     writes.flush()
 
 
@@ -109,7 +111,7 @@ def _lock(db: str, model: type[Model], instance: Model) -> tuple[Model | None, d
     return next(iter(found), None), now
 
 
-def _leave(writes: PendingWrites, relation: Relation, foreign_key: Any, now: datetime) -> None:
+def _add_notice(writes: PendingWrites, relation: Relation, foreign_key: Any, now: datetime) -> None:
     if object_id := relation.parent_id(writes.db, foreign_key):
         name = relation.join.definition.relation
         writes.add_notice(new_notice(writes.db, relation.parent, object_id, name, now))

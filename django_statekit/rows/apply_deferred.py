@@ -15,7 +15,7 @@ from . import access, deferred_events
 from .assignments import is_assigned_under_lock
 from .baseline import changed_fields
 from .bound_machine import BoundMachine
-from .entries import Cause
+from .history_entries import Cause
 from .locked_row import LockedRow
 from .write_state import write_state
 
