@@ -79,7 +79,7 @@ class BulkAction(ABC):
         if not selection.count():
             admin.message_user(request, _("Nothing was done: the list is empty."), messages.WARNING)
             return None
-        return _Run(admin, request, self, selection).ask(self.form(None))
+        return _BulkRun(admin, request, self, selection).ask(self.form(None))
 
 
 class BulkActionsMixin(_Admin):
@@ -103,7 +103,9 @@ class BulkActionsMixin(_Admin):
             self.message_user(request, _not_permitted(action), messages.ERROR)
             return HttpResponseRedirect(reverse("admin:index", current_app=self.admin_site.name))
         if _CONFIRMED in request.POST:
-            return _Run(self, request, action, Selection(self, request, _token(request))).confirm()
+            return _BulkRun(
+                self, request, action, Selection(self, request, _token(request))
+            ).confirm()
         if action.__name__ not in self.get_actions(request):
             return _back_to_list(self, request, _not_permitted(action))
         return super().changelist_view(request, extra_context)
@@ -143,13 +145,13 @@ def _result_view(admin: _Admin, request: HttpRequest, token: UUID) -> HttpRespon
     selection = Selection(admin, request, token)
     action = _action_named(admin, selection.action)
     if action and selection.is_confirmed:
-        return _Run(admin, request, action, selection).result()
+        return _BulkRun(admin, request, action, selection).result()
     text = _("There is no such result. Each is kept for a week, for the person who confirmed it.")
     admin.message_user(request, text, messages.WARNING)
     return HttpResponseRedirect(_list_url(admin, request))
 
 
-class _Run:
+class _BulkRun:
     """One action on one selection, from its confirmation to its result."""
 
     def __init__(

@@ -13,7 +13,7 @@ from django.utils.translation import gettext as _
 
 from django_statekit.facade import field_pairs
 
-from .shown import Inputs, PostedRow, Record, ShownField, inner_widget, inputs_showing
+from .shown import Inputs, PageRecord, PostedRow, ShownField, inner_widget, inputs_showing
 
 
 class _LeftBlank(str):
@@ -40,7 +40,7 @@ class FieldMerge:
     def _initial(self) -> Any:
         return self.form.initial.get(self.name, self.bound.field.initial)
 
-    def _value_hash(self, record: Record) -> str:
+    def _value_hash(self, record: PageRecord) -> str:
         if self.model_field and not self.model_field.many_to_many:
             row = self.form.instance
             pairs = (pair for pair in field_pairs(row._meta.model) if self.model_field in pair)
@@ -53,7 +53,7 @@ class FieldMerge:
             value = self.prepared
         return record.hash(self.key, self.name, "value", value)
 
-    def as_shown(self, record: Record, is_read_only: bool) -> ShownField:
+    def as_shown(self, record: PageRecord, is_read_only: bool) -> ShownField:
         return ShownField(
             str(self.bound.label),
             list(self.current),
@@ -63,11 +63,11 @@ class FieldMerge:
             is_read_only,
         )
 
-    def has_moved(self, record: Record, shown: ShownField) -> bool:
+    def has_moved(self, record: PageRecord, shown: ShownField) -> bool:
         """Whether the stored value has changed since it was shown."""
         return shown.value_hash != self._value_hash(record)
 
-    def merge(self, record: Record, shown: ShownField, row: PostedRow) -> bool:
+    def merge(self, record: PageRecord, shown: ShownField, row: PostedRow) -> bool:
         """Follow the row unless the user has edited the field. False if both have changed it."""
         if not shown.value_hash:
             return True

@@ -15,7 +15,7 @@ from django.utils.translation import gettext as _
 from django_statekit.facade import all_rows
 
 from .merge_field import FieldMerge, as_text
-from .shown import NEW, PostedRow, Record, ShownForms, input_pattern, posted_record, posted_rows
+from .shown import NEW, PageRecord, PostedRow, ShownForms, input_pattern, posted_record, posted_rows
 
 
 class Conflict(NamedTuple):
@@ -129,7 +129,7 @@ class PageMerge:
 
     def __init__(self, posted: Posted) -> None:
         self.posted = posted
-        self.record = Record()
+        self.record = PageRecord()
         self._conflicts: list[Conflict] = []
         self._editable: dict[tuple[str, str], Collection[str]] = {}
         self._visible: dict[tuple[str, str], tuple[Any, Collection[str]]] = {}

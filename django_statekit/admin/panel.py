@@ -21,7 +21,7 @@ from django_statekit.tables import Job
 
 from . import force, formatting, states
 from .buttons import Button, buttons_of
-from .pending import PendingWork
+from .pending import PendingList
 from .seen import Seen, fields_differ, has_news
 from .timeline import TimelineStep, Wording, page_parameter, timeline
 
@@ -175,8 +175,8 @@ class Panel:
         return force.consequences(self.bound.machine, None if self.problem else self.configuration)
 
     @cached_property
-    def work(self) -> PendingWork:
-        return PendingWork(self.admin.admin_site, self.request, self.handle, self.now)
+    def work(self) -> PendingList:
+        return PendingList(self.admin.admin_site, self.request, self.handle, self.now)
 
     def latest(self) -> TimelineStep | None:
         entry = self.handle.history().filter(version=self.handle.version).first()

@@ -102,7 +102,7 @@ def _most_attempts(machine: Machine, job: Job) -> int:
         return job.attempts + 1
 
 
-class PendingWork:
+class PendingList:
     """Other rows are named and linked only if their own admin lets the user view them."""
 
     def __init__(

@@ -44,7 +44,7 @@ class ShownForms(NamedTuple):
 
 
 @dataclass
-class Record:
+class PageRecord:
     # Differs on each page, so that a guess at a secret cannot be tested by comparing two pages.
     nonce: str = field(default_factory=lambda: get_random_string(16))
     forms: dict[str, ShownForms] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Record:
         return signing.Signer(salt=_SALT).sign_object([self.nonce, self.forms], compress=True)
 
 
-def posted_record(request: HttpRequest) -> Record | None:
+def posted_record(request: HttpRequest) -> PageRecord | None:
     if not (signed := request.POST.get(RECORD)):
         return None
     try:
@@ -70,7 +70,7 @@ def posted_record(request: HttpRequest) -> Record | None:
     except signing.BadSignature:
         message = f'Nothing was saved: the "{RECORD}" of this page is damaged. Reload the page.'
         raise BadRequest(message) from None
-    record = Record(nonce)
+    record = PageRecord(nonce)
     for prefix, (title, key_name, rows) in formsets.items():
         for fields in rows.values():
             fields.update({name: ShownField(*parts) for name, parts in fields.items()})

@@ -10,7 +10,7 @@ from django_statekit.changes.history import NO_HISTORY
 from django_statekit.maintenance.rewriting import StoredMachine, has_table
 from django_statekit.maintenance.stranded import stranded_jobs
 from django_statekit.maintenance.unserved import unserved_schemas
-from django_statekit.migrating.plan import MachinePlan, Plan
+from django_statekit.migrating.plan import MachinePlan, MigrationPlan
 from django_statekit.migrating.problems import Trial, stored_before
 from django_statekit.rows.bound_machine import BoundMachine
 from django_statekit.running_command import running_options
@@ -30,7 +30,7 @@ def check_stored(
 
 def _check(db: str, machines: list[BoundMachine]) -> Iterator[CheckMessage]:
     yield from (message("E010", *problem) for problem in unserved_schemas(db))
-    plan = Plan(db)
+    plan = MigrationPlan(db)
     planned = {machine.new_label: machine for machine in plan.machines()}
     for bound in machines:
         unplanned = MachinePlan(bound.label, bound.label, NO_HISTORY, NO_HISTORY, bound)

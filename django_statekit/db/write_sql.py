@@ -22,7 +22,7 @@ _UNPACKING = {
 }
 
 
-class Change(NamedTuple):
+class TableWrite(NamedTuple):
     """One kind of change to one table. For an update or delete, each row ends with its own key."""
 
     verb: Verb
@@ -37,20 +37,20 @@ def _attnames(model: type[Model]) -> tuple[tuple[str, ...], Any]:
     return names, itemgetter(*names)
 
 
-def insert(instances: Sequence[Model]) -> Change:
+def insert(instances: Sequence[Model]) -> TableWrite:
     names, values_of = _attnames(model := type(instances[0]))
-    return Change("insert", model, names, list(map(values_of, map(vars, instances))))
+    return TableWrite("insert", model, names, list(map(values_of, map(vars, instances))))
 
 
-def update(model: type[Model], names: Iterable[str], rows: Sequence[Sequence[Any]]) -> Change:
-    return Change("update", model, (*names, model._meta.pk.name), rows)
+def update(model: type[Model], names: Iterable[str], rows: Sequence[Sequence[Any]]) -> TableWrite:
+    return TableWrite("update", model, (*names, model._meta.pk.name), rows)
 
 
-def delete(model: type[Model], keys: Iterable[Any]) -> Change:
-    return Change("delete", model, (model._meta.pk.name,), [(key,) for key in keys])
+def delete(model: type[Model], keys: Iterable[Any]) -> TableWrite:
+    return TableWrite("delete", model, (model._meta.pk.name,), [(key,) for key in keys])
 
 
-def execute(connection: BaseDatabaseWrapper, changes: Iterable[Change], *, last: bool) -> None:
+def execute(connection: BaseDatabaseWrapper, changes: Iterable[TableWrite], *, last: bool) -> None:
     """Make changes that do not depend on each other."""
     db, statements, parameters = connection.alias, [], []
     for verb, model, names, rows in changes:

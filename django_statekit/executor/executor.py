@@ -28,7 +28,7 @@ from django_statekit.middleware import Outcome
 
 from .drivers import Inline, Threads
 from .event_queue import Inbox, ThreadState, this_thread
-from .jobs import Claim, MemoryEntry, MemoryJob, MemoryJobs
+from .jobs import MemoryClaim, MemoryEntry, MemoryJob, MemoryJobs
 from .timers import Timers
 from .virtual_clock import VirtualClock
 
@@ -427,18 +427,18 @@ class Executor:
         self._commit(timer.event, result, thread)
         return result.timers
 
-    def _claim(self, mark: int) -> Claim | None:
+    def _claim(self, mark: int) -> MemoryClaim | None:
         self._catch_up()  # A deadline that has passed may cancel the call.
         return self._jobs.claim(mark)
 
-    def _run(self, claim: Claim) -> None:
+    def _run(self, claim: MemoryClaim) -> None:
         outcome = claim.function.run(claim.call)
         try:
             self._locked(partial(self._record, claim, outcome))
         finally:
             self._driver.wake()
 
-    def _record(self, claim: Claim, outcome: Outcome) -> None:
+    def _record(self, claim: MemoryClaim, outcome: Outcome) -> None:
         self._catch_up()  # A deadline that has passed wins over the result.
         self._jobs.record(claim, outcome)
 

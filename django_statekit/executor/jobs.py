@@ -64,7 +64,7 @@ class MemoryJob:
     limits: Limits = field(default_factory=dict)
 
 
-class Claim(NamedTuple):
+class MemoryClaim(NamedTuple):
     job: MemoryJob
     state: JobState  # as the claim left it
     function: JobFunction
@@ -178,7 +178,7 @@ class MemoryJobs:
         """A bound for `claim` that leaves out whatever is scheduled from now on."""
         return next(self._counter)
 
-    def claim(self, mark: int) -> Claim | None:
+    def claim(self, mark: int) -> MemoryClaim | None:
         """Start the attempt that is due first, and deal with the jobs that come before it."""
         while job := self._first_due(mark):
             if job.state.phase is Phase.RUNNING:
@@ -188,7 +188,7 @@ class MemoryJobs:
             self._follow_up(job)
         return None
 
-    def record(self, claim: Claim, outcome: Outcome) -> None:
+    def record(self, claim: MemoryClaim, outcome: Outcome) -> None:
         job = claim.job
         is_in_time = job.state.token == claim.state.token
         self._shared.limits.end(job.limits, claim.call.deadline)
@@ -249,7 +249,7 @@ class MemoryJobs:
         else:
             self.store(job, rules.expire_lease(job.state, now))
 
-    def _begin_attempt(self, job: MemoryJob) -> Claim | None:
+    def _begin_attempt(self, job: MemoryJob) -> MemoryClaim | None:
         now, function = self._now(), find_function(self._machine, job.name, job.state)
         call, token = self._next_call(job, function), str(next(self._counter))
         has_attempts = job.state.attempts < function.retry.attempts
@@ -260,7 +260,7 @@ class MemoryJobs:
             job, rules.begin_attempt(job.state, now, function.retry, function.timeout, token)
         )
         if job.state.token:
-            return Claim(job, job.state, function, call)
+            return MemoryClaim(job, job.state, function, call)
         metrics.attempts(self._machine.name, function.name, "exhaustions")
         return None
 

@@ -26,9 +26,9 @@ _MESSAGE_THREADS = 4
 
 
 @dataclass(eq=False)
-class Attempt:
+class RunningCall:
     claim: Claim
-    on_end: Callable[["Attempt", Outcome | None], None]
+    on_end: Callable[["RunningCall", Outcome | None], None]
     started: float = field(default_factory=time.monotonic)
     renewed: float = field(default_factory=time.monotonic)
     canceller: Canceller = field(default_factory=Canceller)
@@ -44,8 +44,8 @@ class CallPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.running: set[Attempt] = set()
-        self.overdue: set[Attempt] = set()  # given up for lost, but they may yet return
+        self.running: set[RunningCall] = set()
+        self.overdue: set[RunningCall] = set()  # given up for lost, but they may yet return
         self._reserved = 0
         self._lock = threading.Lock()
         self._event_loop: EventLoop | None = None
@@ -75,7 +75,7 @@ class CallPool:
         with self._lock:
             self._reserved -= count
 
-    def start(self, attempt: Attempt) -> None:
+    def start(self, attempt: RunningCall) -> None:
         with self._lock:
             self.running.add(attempt)
         try:
@@ -85,7 +85,7 @@ class CallPool:
             future.set_exception(error)
         future.add_done_callback(partial(self._ended, attempt))
 
-    def _submit(self, attempt: Attempt) -> Future[Outcome]:
+    def _submit(self, attempt: RunningCall) -> Future[Outcome]:
         job, function, call = attempt.claim.job, attempt.claim.function, attempt.claim.call
         if job.kind == Job.Kind.MESSAGE:
             return self._messages.submit(self._deliver, attempt)
@@ -100,7 +100,7 @@ class CallPool:
         run = Context().run  # Nothing that one call sets may reach the next on its thread.
         return self._threads.submit(run, function.attempt, call, self._wait, attempt.canceller)
 
-    def _deliver(self, attempt: Attempt) -> Outcome:
+    def _deliver(self, attempt: RunningCall) -> Outcome:
         attempt.connection = connections[attempt.claim.job.data["database"]]
         try:
             return attempt.claim.function.attempt(attempt.claim.call)
@@ -115,12 +115,12 @@ class CallPool:
     def _wait(self, coroutine: Any) -> Any:
         return self._loop().wait(coroutine)
 
-    def _is_cancelled(self, attempt: Attempt, call: Call) -> bool:
+    def _is_cancelled(self, attempt: RunningCall, call: Call) -> bool:
         if attempt.canceller.task or is_on_event_loop():
             return attempt.canceller.is_cancelled
         return self._queries.submit(call.is_cancelled).result()
 
-    def _ended(self, attempt: Attempt, future: Future[Outcome]) -> None:
+    def _ended(self, attempt: RunningCall, future: Future[Outcome]) -> None:
         outcome = None
         if error := future.exception():
             log_error(f"The {attempt.claim.job} ended without an outcome", error)
@@ -131,12 +131,12 @@ class CallPool:
             self._event_loop.replace_sync_thread_if_busy()
         attempt.on_end(attempt, outcome)
 
-    def free_slot(self, attempt: Attempt) -> None:
+    def free_slot(self, attempt: RunningCall) -> None:
         """For `on_end`, once it has the outcome in hand."""
         self.running.discard(attempt)
         self.overdue.discard(attempt)
 
-    def give_up(self, attempt: Attempt) -> None:
+    def give_up(self, attempt: RunningCall) -> None:
         """Free the slot of an attempt that is past its timeout. Nothing can stop its thread."""
         self.overdue.add(attempt)
         self.running.discard(attempt)

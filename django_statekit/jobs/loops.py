@@ -17,7 +17,7 @@ from django_statekit.middleware import Outcome
 from django_statekit.tables import Job
 
 from . import claims, limits
-from .call_pool import Attempt, CallPool
+from .call_pool import CallPool, RunningCall
 from .claims import Claimer
 from .due import DueJobs
 from .outcomes import Ended, no_longer_wanted, renew_leases, store_outcomes
@@ -72,7 +72,8 @@ class Desk:
     db: str
     shared: Shared
     duty: Duty = field(default_factory=Duty)
-    attempts: dict[str, Attempt] = field(default_factory=dict)  # by token, until they are stored
+    # By token, until they are stored.
+    attempts: dict[str, RunningCall] = field(default_factory=dict)
     ended: deque[Ended] = field(default_factory=deque)
     results: deque[TakenStep] = field(default_factory=deque)
     jobs_run: int = 0
@@ -80,7 +81,7 @@ class Desk:
     def __post_init__(self) -> None:
         self.calls, self.leases, self.steps = CallLoop(self), LeaseLoop(self), StepLoop(self)
 
-    def end(self, attempt: Attempt, outcome: Outcome | None) -> None:
+    def end(self, attempt: RunningCall, outcome: Outcome | None) -> None:
         """On the thread that ran the attempt."""
         with self.shared.changed:
             self.ended.append(Ended(attempt.claim, outcome))
@@ -208,7 +209,7 @@ class CallLoop(Loop):
             wanted = max(count + 1, self.look_at)
             claimed = claimer.claim(jobs.shares[0], jobs.now(), count, wanted)
             for claim in claimed.calls:
-                attempt = desk.attempts[claim.job.token] = Attempt(claim, desk.end)
+                attempt = desk.attempts[claim.job.token] = RunningCall(claim, desk.end)
                 pool.start(attempt)
         finally:
             pool.unreserve(count)
@@ -246,7 +247,7 @@ class LeaseLoop(Loop):
             self.checked_at = now
             self._cancel_unwanted([each for each in attempts if now > each.started + POLL])
 
-    def _cancel_unwanted(self, attempts: list[Attempt]) -> None:
+    def _cancel_unwanted(self, attempts: list[RunningCall]) -> None:
         cancellers = {
             each.claim.job: each.canceller
             for each in attempts

@@ -15,7 +15,7 @@ from django_statekit.logs import log_error
 from django_statekit.rows.pending_writes import Wake, jobs_scheduled
 from django_statekit.tables import Job
 
-from .call_pool import Attempt, CallPool
+from .call_pool import CallPool, RunningCall
 from .claims import OVERTIME
 from .databases import is_served
 from .loops import POLL, Desk, Duty, Shared
@@ -128,11 +128,11 @@ class WorkerProcess:
             if desk.attempts:
                 desk.leases.wake()
 
-    def _is_overdue(self, attempt: Attempt) -> bool:
+    def _is_overdue(self, attempt: RunningCall) -> bool:
         # An async function has had a moment to take its cancellation, and the lease has one left.
         return self._ticked_at > attempt.deadline + OVERTIME.total_seconds() / 4
 
-    def _give_up(self, desk: Desk, attempt: Attempt) -> None:
+    def _give_up(self, desk: Desk, attempt: RunningCall) -> None:
         self.pool.give_up(attempt)
         desk.ended.append(Ended(attempt.claim, None))
         desk.calls.wake()

@@ -30,7 +30,7 @@ _REMEMBERED = 10_000
 _Arguments = tuple[str, str, str, float | None]  # database, lane, queue and time
 
 
-class _Message(NamedTuple):
+class _PlannedWakeup(NamedTuple):
     arguments: _Arguments
     countdown: float | None
     covers: dict[_Arguments, float]  # for how many seconds each of these need not be published
@@ -54,7 +54,7 @@ class _Waker:
         self.broker = Broker()
         self.ahead: dict[_Arguments, float] = {}
 
-    def message_for(self, db: str, wake: Wake, again: bool) -> _Message | None:
+    def message_for(self, db: str, wake: Wake, again: bool) -> _PlannedWakeup | None:
         """None if it is beyond the horizon, or a message that will do is on its way."""
         lane, queue, horizon = wake.lane, wake.queue, options().HORIZON
         due, now = wake.due.timestamp(), clock.estimate(db).timestamp()
@@ -63,7 +63,7 @@ class _Waker:
         # Of those due now, a burst's first goes at once and the rest share a slot.
         burst = (db, lane, queue, None)
         if due <= now and (again or not horizon or not self.is_ahead(burst)):
-            return _Message(burst, None, {burst: _BURST_GAP})
+            return _PlannedWakeup(burst, None, {burst: _BURST_GAP})
         width = SLOT if due > now else _BURST_SLOT
         slot = (math.floor(max(due, now) / width) + 1) * width
         key, wait = (db, lane, queue, slot), slot - now
@@ -72,7 +72,7 @@ class _Waker:
         covers: dict[_Arguments, float] = {key: wait}
         if due <= now:
             covers[burst] = wait + _BURST_GAP
-        return _Message(key, wait, covers)
+        return _PlannedWakeup(key, wait, covers)
 
     def wake(self, db: str, wakes: Iterable[Wake], again: bool) -> bool:
         all_sent = True

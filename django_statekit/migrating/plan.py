@@ -49,7 +49,7 @@ def _all_changes(history: ChartHistory) -> list[Change]:
     return [*history.early_changes, *history.changes]
 
 
-class Plan:
+class MigrationPlan:
     """`steps` is as `migrate` has it. It defaults to every unapplied migration."""
 
     def __init__(self, db: str, steps: Sequence[tuple[Migration, bool]] | None = None) -> None:

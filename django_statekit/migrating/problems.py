@@ -30,7 +30,7 @@ from django_statekit.rows.last_migrate import UNKNOWN
 from django_statekit.tables import FittedChart, Job
 
 from .chart_diff import gained_invocations
-from .plan import MachinePlan, Plan
+from .plan import MachinePlan, MigrationPlan
 
 _Problem = tuple[str, str]  # the end of a sentence, and a hint
 
@@ -256,7 +256,7 @@ class Trial:
             )
 
 
-def lost_machine(stored: StoredMachine, plan: Plan) -> Iterator[Diagnosis]:
+def lost_machine(stored: StoredMachine, plan: MigrationPlan) -> Iterator[Diagnosis]:
     """For a machine whose field or model the plan removes."""
     label = stored.label
     if plan.is_backwards or plan.accounts_for(label):
@@ -299,7 +299,7 @@ def lost_listeners(db: str, label: str, bound: BoundMachine) -> Iterator[Diagnos
                 )
 
 
-def stored_before(plan: Plan, label: str) -> StoredMachine:
+def stored_before(plan: MigrationPlan, label: str) -> StoredMachine:
     model, _, name = label.rpartition(".")
     field: Any = plan.start.apps.get_model(model)._meta.get_field(name)
     return StoredMachine(plan.db, field)

@@ -28,7 +28,7 @@ from django_statekit.rows.bound_machine import BoundMachine, all_machines
 from django_statekit.running_command import running_options
 from django_statekit.tables import FittedChart
 
-from .plan import MachinePlan, Plan
+from .plan import MachinePlan, MigrationPlan
 from .problems import Trial, lost_listeners, lost_machine, stored_before
 from .renames import follow_renames
 
@@ -36,7 +36,7 @@ _PROGRESS_SECONDS = 2
 
 
 @dataclass
-class _Run:
+class _MigrateRun:
     """One `migrate` on one database."""
 
     db: str
@@ -58,12 +58,12 @@ class _Run:
             self.stdout.flush()
 
     @cached_property
-    def rest(self) -> Plan:
+    def rest(self) -> MigrationPlan:
         """Call once the migrations have run."""
-        return Plan(self.db)
+        return MigrationPlan(self.db)
 
 
-_run: ContextVar[_Run | None] = ContextVar("statekit_migrate", default=None)
+_run: ContextVar[_MigrateRun | None] = ContextVar("statekit_migrate", default=None)
 
 
 def before_migrate(using: str, verbosity: int, apps: Any = None, **kwargs: Any) -> None:
@@ -72,12 +72,12 @@ def before_migrate(using: str, verbosity: int, apps: Any = None, **kwargs: Any) 
         return
     is_fake = bool(steps and (running_options(migrate.Command) or {}).get("fake"))
     stdout = kwargs.get("stdout") or OutputWrapper(sys.stdout)
-    _run.set(run := _Run(using, stdout, verbosity, is_fake, clock.read(using)))
+    _run.set(run := _MigrateRun(using, stdout, verbosity, is_fake, clock.read(using)))
     fields = (each for model in apps.get_models() for each in model._meta.local_fields)
     problems: list[tuple[str, Diagnosis]] = []
     # A new database has nothing to lose, and working out its plan takes a while.
     if steps and any(isinstance(each, StateDataField) for each in fields):
-        plan = Plan(using, steps)
+        plan = MigrationPlan(using, steps)
         run.machines = list(plan.machines())
         if not is_fake:
             problems += _plan_problems(run, plan)
@@ -96,7 +96,7 @@ def before_migrate(using: str, verbosity: int, apps: Any = None, **kwargs: Any) 
                 operation.progress = run.progress
 
 
-def _plan_problems(run: _Run, plan: Plan) -> Iterator[tuple[str, Diagnosis]]:
+def _plan_problems(run: _MigrateRun, plan: MigrationPlan) -> Iterator[tuple[str, Diagnosis]]:
     for machine in run.machines:
         found: list[Diagnosis] = []
         if machine.bound:
@@ -111,7 +111,9 @@ def _plan_problems(run: _Run, plan: Plan) -> Iterator[tuple[str, Diagnosis]]:
         yield from ((machine.label, problem) for problem in found)
 
 
-def _trial_problems(plan: Plan, stored: StoredMachine, machine: MachinePlan) -> list[Diagnosis]:
+def _trial_problems(
+    plan: MigrationPlan, stored: StoredMachine, machine: MachinePlan
+) -> list[Diagnosis]:
     problems = list(Trial(stored, machine).problems())
     app_label = machine.label.partition(".")[0]
     if not (problems and plan.runs_code_in(app_label)):
@@ -159,7 +161,7 @@ def _has_all_columns(db: str, bound: BoundMachine) -> bool:
     return has_columns(db, bound.model, bound.model._meta.local_concrete_fields)
 
 
-def _is_migrated(rest: Plan, bound: BoundMachine) -> bool:
+def _is_migrated(rest: MigrationPlan, bound: BoundMachine) -> bool:
     """Whether the database has every migration that today's chart needs."""
     needed = (bound.model._meta.app_label, FittedChart._meta.app_label)
     if any(migration.app_label in needed for migration, _ in rest.unapplied):
@@ -168,7 +170,7 @@ def _is_migrated(rest: Plan, bound: BoundMachine) -> bool:
     return all(history.outline in (None, Outline.of(bound.machine)) for history in found)
 
 
-def _fit(run: _Run, bound: BoundMachine) -> None:
+def _fit(run: _MigrateRun, bound: BoundMachine) -> None:
     last = all_rows(FittedChart, run.db).get(pk=bound.label)
     forgotten = applied_to(last.details) - bound.changes.changes.keys()
     # The migrations were started afresh, or the model has moved. Old code is not the cause.
@@ -189,7 +191,7 @@ def _fit(run: _Run, bound: BoundMachine) -> None:
         )
 
 
-def _mark_faked(run: _Run, apps: Any) -> None:
+def _mark_faked(run: _MigrateRun, apps: Any) -> None:
     """Otherwise a faked conversion would still be applied to each row when it is next read."""
     for machine in run.machines:
         before, after = (

@@ -142,7 +142,7 @@ class PendingWrites:
             self.connection.on_commit(lambda: _run_all(callbacks))
         self.clear()
 
-    def _statements(self) -> Iterable[write_sql.Change]:
+    def _statements(self) -> Iterable[write_sql.TableWrite]:
         alike: dict[Any, list[Sequence[Any]]] = defaultdict(list)
         for (model, key), values in self._changes.items():
             alike[model, tuple(values)].append((*values.values(), key))

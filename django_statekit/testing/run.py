@@ -70,7 +70,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RunFailure:
     what: str
     error: BaseException
 
@@ -89,7 +89,7 @@ class Run(JobClock):
         self.watched = WatchedRows(self.jobs.databases, setup.start)
         self.moves: list[Move] = []
         self.story: list[str] = []
-        self.failure: Failure | None = None
+        self.failure: RunFailure | None = None
         self.has_checked = False
         self._slow: list[Move] = []
         self._refused: set[Move] = set()  # since anything last happened
@@ -290,7 +290,7 @@ class Run(JobClock):
             self._fail("A job raised", error)
 
     def _fail(self, what: str, error: BaseException) -> None:
-        self.failure = self.failure or Failure(what, error)
+        self.failure = self.failure or RunFailure(what, error)
 
     def _tell(self, line: str, subject: WatchedRow | None = None) -> None:
         self.story.append(line)

@@ -34,7 +34,7 @@ def may_use(db: str) -> bool:
     return True
 
 
-class DueJobs:
+class TableJobs:
     """The jobs of every database that the test may use, as work for a virtual clock."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class JobClock(VirtualClock):
         super().__init__(start or (clock.virtual and clock.virtual()))
         self.errors: list[Exception] = []
         self.calls: Calls = {**outer, **(calls or {})}
-        self.jobs = DueJobs()
+        self.jobs = TableJobs()
         self.attach(self.jobs)
         self._strict = strict
         self._expected = (Permanent, RetryAfter, *_error_classes(expected))
