@@ -41,8 +41,14 @@ def start_counting(step: Step) -> None:
     step.emit("countdown", math.ceil(step.context.left.total_seconds()))
 
 
+def time_left(step: Step) -> timedelta:
+    # Forcing a state runs no entry action, so the count may not have started.
+    since = step.context.since or step.now
+    return max(step.context.left - (step.now - since), timedelta(0))
+
+
 def stop_counting(step: Step) -> None:
-    step.context.left = max(step.context.left - (step.now - step.context.since), timedelta(0))
+    step.context.left, step.context.since = time_left(step), None
 
 
 def next_tick(step: Step) -> timedelta:
@@ -50,7 +56,7 @@ def next_tick(step: Step) -> timedelta:
 
 
 def time_is_up(step: Step) -> bool:
-    return step.now >= step.context.since + step.context.left
+    return not time_left(step)
 
 
 def ding(step: Step) -> None:

@@ -43,4 +43,5 @@ class ProductAdmin(admin.ModelAdmin):
 
 @admin.register(Charge)
 class ChargeAdmin(MadeByCode, admin.ModelAdmin):
-    list_display = readonly_fields = ["key", "amount", "status", "requests"]
+    list_display = readonly_fields = ["description", "amount", "status", "requests", "key"]
+    search_fields = ["description"]

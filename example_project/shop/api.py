@@ -8,7 +8,6 @@ from .models import Order, Shipment
 
 class OrderSerializer(serializers.ModelSerializer):
     machine = MachineField()
-    items = serializers.IntegerField(min_value=0, max_value=1000, default=1)
     total = serializers.DecimalField(max_digits=12, decimal_places=2, read_only=True)
 
     class Meta:

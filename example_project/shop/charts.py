@@ -56,7 +56,7 @@ def covers_amount(step: Step) -> bool | Refuse:
 
 
 def charge_card(call: Call) -> int:
-    return gateway.charge(call.key, call.context.amount)
+    return gateway.charge(call.key, call.context.amount, str(call.instance))
 
 
 def refund(call: Call) -> None:
@@ -73,7 +73,7 @@ def add_shipment(step: Step) -> None:
 
 def dispatch(step: Step) -> None:
     step.instance.tracking = step.payload.tracking
-    for shipment in step.instance.shipments.all():
+    for shipment in step.instance.shipments.filter(state="packed"):
         step.send_to(shipment, "dispatch")
 
 

@@ -11,7 +11,8 @@ COURIER_COUNTRIES = {"France", "Germany", "Spain"}
 
 
 def take_payment(call: Call) -> int:
-    return gateway.charge(call.key, call.instance.product.price * call.instance.quantity)
+    amount = call.instance.product.price * call.instance.quantity
+    return gateway.charge(call.key, amount, str(call.instance))
 
 
 def refund_payment(call: Call) -> None:

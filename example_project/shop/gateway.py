@@ -7,6 +7,7 @@ from django.db import models, transaction
 from django_statekit.retry import Permanent
 
 CARD_LIMIT = 1000
+LARGEST_AMOUNT = 10**9  # that the ledger can hold
 
 
 class CardDeclined(Permanent):
@@ -17,6 +18,7 @@ class Charge(models.Model):
     Status = models.TextChoices("Status", "PENDING PAID DECLINED REFUNDED VOID")
 
     key = models.CharField(max_length=255, unique=True)
+    description = models.CharField(max_length=100, blank=True)
     amount = models.DecimalField(max_digits=12, decimal_places=2)
     status = models.CharField(max_length=10, choices=Status, default=Status.PENDING)
     requests = models.PositiveIntegerField(default=0)
@@ -25,9 +27,11 @@ class Charge(models.Model):
         return f"Charge {self.pk}"
 
 
-def charge(key: str, amount: Decimal) -> int:
+def charge(key: str, amount: Decimal, description: str) -> int:
     """Takes the money once for each key. Only the third request gets an answer."""
-    Charge.objects.get_or_create(key=key, defaults={"amount": amount})
+    if amount > LARGEST_AMOUNT:
+        raise CardDeclined("The amount is too large.")
+    Charge.objects.get_or_create(key=key, defaults={"amount": amount, "description": description})
     with transaction.atomic():
         entry = Charge.objects.select_for_update().get(key=key)
         entry.requests += 1
@@ -46,6 +50,7 @@ def charge(key: str, amount: Decimal) -> int:
 
 def refund(key: str) -> None:
     """Gives back what was taken with this key, and stops a late request from taking more."""
+    Charge.objects.get_or_create(key=key, defaults={"amount": 0})
     entry = Charge.objects.filter(key=key)
     entry.filter(status=Charge.Status.PENDING).update(status=Charge.Status.VOID)
     entry.filter(status=Charge.Status.PAID).update(status=Charge.Status.REFUNDED)

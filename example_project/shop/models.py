@@ -1,6 +1,6 @@
 from decimal import Decimal
 
-from django.core.validators import MinValueValidator
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 
 from django_statekit.models import StateField, StateMachineMixin
@@ -12,11 +12,13 @@ from .stock import Product, Reservation
 
 __all__ = ["Charge", "Checkout", "Order", "Product", "Reservation", "Shipment"]
 
+MOST_ITEMS = 1000
+
 
 class Order(StateMachineMixin, models.Model):
     state = StateField(order_machine)
     customer = models.CharField(max_length=100, blank=True)
-    items = models.PositiveSmallIntegerField(default=1)
+    items = models.PositiveSmallIntegerField(default=1, validators=[MaxValueValidator(MOST_ITEMS)])
     tracking = models.CharField(max_length=40, blank=True, editable=False)
 
     ITEM_PRICE = Decimal("12.50")
@@ -44,7 +46,9 @@ class Shipment(StateMachineMixin, models.Model):
 class Checkout(StateMachineMixin, models.Model):
     state = StateField(checkout_machine)
     product = models.ForeignKey(Product, models.PROTECT)
-    quantity = models.PositiveSmallIntegerField(default=1, validators=[MinValueValidator(1)])
+    quantity = models.PositiveSmallIntegerField(
+        default=1, validators=[MinValueValidator(1), MaxValueValidator(MOST_ITEMS)]
+    )
     country = models.CharField(max_length=50, default="France")
 
     def __str__(self) -> str:

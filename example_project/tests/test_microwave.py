@@ -1,7 +1,7 @@
 import pytest
 from django.core.management import call_command
 
-from django_statekit import EventRefused, Executor
+from django_statekit import SYSTEM, EventRefused, Executor
 from microwave.chart import microwave_machine
 from microwave.models import Microwave
 
@@ -45,6 +45,21 @@ def test_stopping_does_not_ding(microwave, clock, caplog):
     microwave.send("stop")
     clock.advance(60)
     assert heard(caplog) == ["5 seconds left"]
+
+
+@pytest.mark.parametrize("then", [None, "stop", "open_door"])
+def test_it_can_be_forced_to_heat(clock, then):
+    microwave = Microwave.objects.create(name="Kitchen")
+    microwave.send("start", {"seconds": 20})
+    microwave.send("stop")
+    for row in (microwave, Microwave.objects.create(name="New")):
+        row.state_machine.force("cooking.heating", actor=SYSTEM, reason="Testing")
+        if then and row == microwave:  # The new one has no time left, so it stops at once.
+            row.send(then)
+        clock.advance(60)
+        row.refresh_from_db()
+        assert "heating" not in row.state
+        assert not row.state_machine.jobs()
 
 
 def test_the_cook_command(capsys):

@@ -88,11 +88,54 @@ def test_cancelling_after_a_lost_answer_refunds(clock):
 
 def test_a_request_that_comes_after_its_refund_takes_nothing():
     with pytest.raises(ConnectionError):
-        gateway.charge("late", 5)
+        gateway.charge("late", 5, "Order 1")
     gateway.refund("late")
     with pytest.raises(gateway.CardDeclined):
-        gateway.charge("late", 5)
+        gateway.charge("late", 5, "Order 1")
     assert ledger() == [(5, "VOID", 2)]
+
+
+def test_a_first_request_that_comes_after_its_refund_takes_nothing():
+    gateway.refund("late")
+    for error in (ConnectionError, gateway.CardDeclined):
+        with pytest.raises(error):
+            gateway.charge("late", 5, "Order 1")
+    assert ledger() == [(0, "VOID", 2)]
+
+
+def test_the_ledger_names_a_cancelled_order_and_voids_its_charge(clock, admin_client):
+    order = order_after("checkout", "pay", items=2)
+    clock.advance(0)
+    order.send("cancel")
+    clock.advance(60)
+    assert ledger() == [(25, "VOID", 1)]
+    assert f">{order}<" in admin_client.get("/admin/shop/charge/").text
+
+
+def test_a_huge_order_is_refused_and_never_reaches_the_ledger(clock, admin_client):
+    huge = {"items": 800_000_000}
+    assert "less than or equal to 1000" in admin_client.post("/admin/shop/order/add/", huge).text
+    assert admin_client.post("/api/orders/", huge).status_code == 400
+    with pytest.raises(gateway.CardDeclined):
+        gateway.charge("huge", huge["items"] * Order.ITEM_PRICE, "Order 1")
+    assert ledger() == []
+
+
+def test_a_shipment_that_is_delivered_twice_or_early_does_no_harm(clock):
+    order = order_after("checkout", "pay")
+    clock.advance(3)
+    for contents in ("Teapot", "Cups"):
+        order.send("pack", {"contents": contents})
+    early, twice = order.shipments.all()
+    early.state_machine.force("delivered", actor=SYSTEM, reason="Collected")
+    order.send("ship", {"tracking": "1Z"}, actor=SYSTEM)
+    for _ in range(2):
+        clock.advance(0)
+        twice.state_machine.force("in_transit", actor=SYSTEM, reason="Sent again")
+        twice.send("deliver")
+    clock.advance(0)
+    assert state(order) == "completed"
+    assert not any(row.state_machine.jobs() for row in (order, early, twice))
 
 
 def test_an_order_with_no_shipments_is_delivered_by_hand(clock):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from queue import Empty
 
 import pytest
 from django.contrib import admin
+from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
 from django.urls import reverse
 from kombu import Connection
@@ -41,6 +43,21 @@ def test_the_seeded_pages_open(clock, client):
         assert client.get(reverse(f"{name}_changelist"), follow=True).status_code == 200
         if row := model.objects.first():
             assert client.get(reverse(f"{name}_change", args=[row.pk])).status_code == 200
+
+
+@pytest.mark.parametrize("codenames", [[], ["view_order"], ["view_shipment", "view_checkout"]])
+def test_staff_see_and_are_led_to_only_what_they_may(clock, client, codenames):
+    call_command("seed")
+    ann = User.objects.get(username="ann")
+    ann.user_permissions.set(Permission.objects.filter(codename__in=codenames))
+    client.force_login(ann)
+    home, may_view = client.get("/").text, "view_order" in codenames
+    assert ("Is ready to pay" in home) == may_view
+    order = f"/api/orders/{Order.objects.first().pk}/"
+    for address in ("/api/orders/", order, f"{order}state/"):
+        assert client.get(address).status_code == (200 if may_view else 403)
+    for address in re.findall('<a [^>]*href="(/[^"]*)"', home):
+        assert client.get(address).status_code == 200, address
 
 
 def test_an_order_through_the_api(clock, client, admin_client):
