@@ -27,7 +27,7 @@ from .rows.bound_machine import (
     machines_of,
     machines_on,
 )
-from .rows.bulk import send_in_chunks, send_to_all
+from .rows.bulk import send_in_chunks
 from .rows.child_relations import Relation, relation_of
 from .rows.locked_row import lock_keys
 from .rows.send import REASON_LENGTH, SendRequest, fire_overdue_timers
@@ -75,7 +75,6 @@ __all__ = [
     "retry_job",
     "run_of",
     "send_in_chunks",
-    "send_to_all",
     "stuck",
     "wait_for_calls",
     "write_database",

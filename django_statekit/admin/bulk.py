@@ -124,7 +124,7 @@ def _token(request: HttpRequest) -> UUID:
 
 
 def _not_permitted(action: BulkAction) -> str:
-    return _("Nothing was done: you no longer have permission for “%s”.") % action.button
+    return _("Nothing was done: you no longer have permission for “%s”.") % str(action.button)
 
 
 def _list_url(admin: _Admin, request: HttpRequest) -> str:

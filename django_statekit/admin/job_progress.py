@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 from uuid import UUID
 
 from django.db.models import F, Q
@@ -121,19 +122,26 @@ def removed_job(job_id: UUID, entries: Sequence[Entry]) -> Job | None:
         return None
     last = entries[-1]
     job = Job(id=job_id, machine=last.machine, object_id=last.object_id, run=last.run)
-    job.kind, job.name, job.status = last.payload["kind"], last.payload["name"], Job.Status.APPLIED
+    job.kind, job.name = _kind_and_name(last)
+    job.status = Job.Status.APPLIED
     job.result, job._state.db = {_REMOVED: _ending_after(last)}, last._state.db
     return job
+
+
+def _kind_and_name(manual: Entry) -> tuple[str, str]:
+    payload: Any = manual.payload
+    return payload["kind"], payload["name"]
 
 
 def _ending_after(last: Entry) -> str:
     """How a job that is gone must have ended, given the last thing done to it by hand."""
     if last.event == DISCARDED:
         return "discarded"
-    if last.payload["kind"] in (Job.Kind.OUTPUT, Job.Kind.MESSAGE):
+    kind, name = _kind_and_name(last)
+    if kind in (Job.Kind.OUTPUT, Job.Kind.MESSAGE):
         return "succeeded"  # Only that removes one. A failed one stays.
     bound = machine_by_label(last.machine)
-    if not (timer := bound and bound.machine.chart.timers.get(last.payload["name"])):
+    if not (timer := bound and bound.machine.chart.timers.get(name)):
         return "ended"
     later = all_rows(Entry, str(last._state.db)).filter(
         Q(event=timer.event) | ~Q(source=F("target")),
@@ -165,7 +173,7 @@ def after_retries(handle: Handle, entries: Sequence[Entry]) -> dict[int, str]:
 def _after_retry(entry: Entry, job: Job | None) -> str:
     if job is None:
         ending = _ending_after(entry)
-    elif job.kind != entry.payload["kind"]:
+    elif job.kind != _kind_and_name(entry)[0]:
         ending = "ended"  # It has become its own compensation.
     elif job.status in Job.FINISHED:
         ending = _ending(job)

@@ -170,9 +170,9 @@ class JobAdmin(BulkActionsMixin, CappedCountMixin, _ModelAdmin):
             job: Any = self.get_queryset(request).using(db).filter(pk=job_id).first()
             entries = manual_entries(db, job_id, job)
             if job := job or job_progress.removed_job(job_id, entries):
-                job.manual_entries = entries
+                vars(job)["manual_entries"] = entries
                 self.mark_visible(request, [job])
-                return job  # type: ignore[no-any-return]
+                return job
         return None
 
     def _get_obj_does_not_exist_redirect(

@@ -67,7 +67,7 @@ class Selection:
 
     @cached_property
     def keys(self) -> dict[Outcome, list[str]]:
-        found = defaultdict(list)
+        found: dict[Outcome, list[str]] = defaultdict(list)
         for chunk in self._stored:
             for kind, cause, keys in chunk.outcomes:
                 found[Outcome(kind, cause)] += keys

@@ -98,4 +98,4 @@ def _cause(refusal: EventRefused) -> str:
         "too_many_deferred": _("Too many deferred events already wait."),
         "not_permitted": _("You do not have permission."),
     }
-    return formatting.first_line(str(refusal.reason or causes.get(refusal.code, refusal)))
+    return formatting.first_line(str(refusal.reason or causes.get(refusal.code) or refusal))

@@ -61,10 +61,10 @@ class TimeInState:
     @property
     def short_description(self) -> str:
         if self.path:
-            return _("Time in “%s”") % self.bound.machine.chart.nodes[self.path].label
+            return _("Time in “%s”") % str(self.bound.machine.chart.nodes[self.path].label)
         if len(machines_of(self.bound.model)) == 1:
             return _("Time in state")
-        return _("%s: time in state") % capfirst(self.bound.field.verbose_name)
+        return _("%s: time in state") % str(capfirst(self.bound.field.verbose_name))
 
     @property
     def admin_order_field(self) -> Any:

@@ -60,8 +60,8 @@ def manual_entries(db: str, job_id: UUID, job: Job | None) -> list[Entry]:
 
 def job_id_of(entry: Entry) -> UUID | None:
     """The job that a retry or a discard was for."""
-    is_manual = entry.event in (RETRIED, DISCARDED) and "job" in (entry.payload or ())
-    return UUID(entry.payload["job"]) if is_manual else None
+    is_manual = entry.event in (RETRIED, DISCARDED)
+    return UUID(entry.payload["job"]) if is_manual and entry.payload else None
 
 
 def _entry_key(job_id: UUID) -> str:

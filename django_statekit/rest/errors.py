@@ -22,6 +22,8 @@ STATUSES: dict[str, int] = {
     "key_reused": 422,
 }
 
+NO_SUCH_ROW: ErrorBody = {"code": "not_found", "detail": "There is no such row."}
+
 _CODES: dict[type[Exception], str] = {
     Http404: "not_found",
     PermissionDenied: "not_permitted",

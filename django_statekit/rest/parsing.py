@@ -22,13 +22,15 @@ from django_statekit.facade import REASON_LENGTH, BoundMachine, assigned_events,
 from django_statekit.presentation import whole_number
 
 from .errors import BadRequest, LengthRequired
+from .event_forms import CLICK
 
 # Room for a payload at its own limit with every character escaped.
 BODY_SIZE = 8 * limits.PAYLOAD_SIZE
 BULK_SIZE = 500
 KEY_LENGTH = 255
 STATES_IN_FILTER = 50
-VERSION_TAG = '(?:W/)?"?([0-9]{1,18})(?:-[0-9a-f]+)?"?'
+# A proxy that compresses may weaken a tag, or add a suffix inside or after its quotes.
+VERSION_TAG = '(?:W/)?"?([0-9]{1,18})(?:[-;:][^",]+)?(?:"(?:[-;:][^",]+)?)?'
 
 _Id = Annotated[
     str,
@@ -117,9 +119,15 @@ def payload(request: Request) -> Any:
     return form or None
 
 
-def bulk_request(request: Request) -> BulkRequest:
+def click(request: Request) -> str:
+    """What the browsable page's form adds to its body. Empty for any other body."""
+    data = request.data if _length(request) else None
+    return str(data.get(CLICK, "")) if isinstance(data, QueryDict) else ""
+
+
+def bulk_request(body: Any) -> BulkRequest:
     try:
-        return BulkRequest.model_validate(payload(request) or {})
+        return BulkRequest.model_validate(body or {})
     except ValidationError as error:
         errors = errors_by_field(error)
         message = f"The body is not valid: {describe(errors)}"
@@ -127,7 +135,7 @@ def bulk_request(request: Request) -> BulkRequest:
 
 
 def idempotency_key(request: Request) -> str:
-    key = request.headers.get("Idempotency-Key", "")
+    key = request.headers.get("Idempotency-Key") or click(request)
     if len(key) > KEY_LENGTH:
         raise BadRequest(f"Idempotency-Key is longer than the limit of {KEY_LENGTH} characters.")
     return key
@@ -144,6 +152,13 @@ def expected_version(request: Request, current: int) -> int | None:
         message = "If-Match names no version. Send the ETag of the row's state, or its version."
         raise EventRefused(message, "version_conflict")
     return current if current in versions else max(versions)
+
+
+def holds_tag(request: Request, tag: str) -> bool:
+    """Whether `If-None-Match` names a tag of ours, which no other of ours can start with."""
+    held = (each.strip() for each in request.headers.get("If-None-Match", "").split(","))
+    bare = tag.strip('"')
+    return any(each == "*" or each.removeprefix("W/").lstrip('"').startswith(bare) for each in held)
 
 
 def query_number(request: Request, name: str, default: int, least: int) -> int:

@@ -55,10 +55,14 @@ class ErrorBody(TypedDict):
     errors: NotRequired[dict[str, list[str]]]
 
 
+class RefusedRow(ErrorBody):
+    id: str
+
+
 class BulkOutcome(TypedDict):
     applied: int
     deferred: NotRequired[int]
-    refused: dict[str, ErrorBody]
+    refused: dict[str, RefusedRow]
     failed: list[str]
 
 
@@ -121,6 +125,31 @@ def row_state(handle: Handle, user: Any) -> RowState:
     return {**summary(handle, user), "done": snapshot.done, "deadlines": deadlines}
 
 
+class _Id(str):
+    """A key that is data. Camel-case renderers rewrite only keys that contain an underscore."""
+
+    def __contains__(self, part: object) -> bool:
+        return part != "_" and super().__contains__(part)  # type: ignore[operator]
+
+
+def bulk_outcome(
+    applied: int, deferred: int, refused: dict[str, ErrorBody], failed: list[str]
+) -> BulkOutcome:
+    by_id: dict[str, RefusedRow] = {
+        _Id(given) if "_" in given else given: {**body, "id": given}
+        for given, body in refused.items()
+    }
+    outcome: BulkOutcome = {"applied": applied, "refused": by_id, "failed": failed}
+    if deferred:
+        outcome["deferred"] = deferred
+    return outcome
+
+
+def event(machine: Machine, name: str) -> ChartEvent:
+    label = str(machine.events[name].label)
+    return {"name": name, "label": label, "payload": payload_schema(machine, name)}
+
+
 def chart(machine: Machine) -> ChartBody:
     """Not `to_xstate`, whose export includes the context and private events."""
     return {
@@ -136,14 +165,7 @@ def chart(machine: Machine) -> ChartBody:
             for node in machine.chart.nodes.values()
             if node.parent
         ],
-        "events": [
-            {
-                "name": name,
-                "label": str(machine.events[name].label),
-                "payload": payload_schema(machine, name),
-            }
-            for name in public_events(machine)
-        ],
+        "events": [event(machine, name) for name in public_events(machine)],
         "transitions": list(_transitions(machine)),
     }
 
@@ -161,12 +183,12 @@ def _transitions(machine: Machine) -> Iterator[ChartTransition]:
         found: list[tuple[Trigger, str | None, Any]] = [("always", None, node.always)]
         found += [("event", name, node.candidates(name)) for name in public]
         found += [(triggers[name], None, node.on[name]) for name in node.on if name in triggers]
-        for trigger, event, branches in found:
+        for trigger, name, branches in found:
             for branch in branches:
                 yield {
                     "source": node.path,
                     "targets": [target.path for target in branch.targets],
                     "trigger": trigger,
-                    "event": event,
+                    "event": name,
                     "guarded": branch.guard is not None,
                 }

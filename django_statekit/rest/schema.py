@@ -95,6 +95,11 @@ class _Operations(AutoSchema):
         self.view.machine_model = model
         return dict(self.view.bound_machines())
 
+    def is_excluded(self) -> bool:
+        # A GET on an event's address is for people who browse. The operation says the same.
+        is_event_page = self.view.action in SENDING and self.method != "POST"
+        return is_event_page or super().is_excluded()
+
     def get_override_parameters(self) -> Any:
         action, machines = self.view.action, self._machines()
         added = list(_PARAMETERS.get(action, ()))

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from rest_framework import exceptions
 from rest_framework.decorators import action
 from rest_framework.generics import GenericAPIView
 from rest_framework.permissions import SAFE_METHODS, DjangoModelPermissions
+from rest_framework.renderers import BrowsableAPIRenderer
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.serializers import ModelSerializer, Serializer
@@ -38,14 +40,18 @@ from django_statekit.facade import (
     check_deferred_constraints,
     machine_of,
     machines_of,
-    send_to_all,
+    send_in_chunks,
     write_database,
 )
 from django_statekit.logs import log_error
+from django_statekit.machine import Machine
 from django_statekit.models import Handle
 from django_statekit.rejections import BROKEN_RULE, REJECTIONS, messages_by_field, was_applied
 
 from . import errors, parsing, prefer, responses
+from .browsable import with_events
+from .event_forms import BrowsableForm, event_serializer
+from .lookups import find_together
 
 PAGE_SIZE = 100
 LARGEST_PAGE = 500
@@ -102,20 +108,25 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         """The states, the public events and the transitions between them."""
         return Response(responses.chart(self._machine().machine))
 
-    @action(["post"], detail=True, url_path=_EVENT_PATH, url_name="event")
+    @action(["get", "post"], detail=True, url_path=_EVENT_PATH, url_name="event")
     def machine_send(self, request: Request, event: str, **kwargs: Any) -> Response:
         """Send the event, with the body as its payload."""
         handle = Handle(self._machine(), self._row())
         row = handle.instance
         self._require_permission(handle.bound, event, row)
-        payload, version = parsing.payload(request), handle.version
+        if request.method != "POST":
+            refusal = handle.refusal(event, actor=request.user, external=True)
+            shown_refusal = refusal and errors.refusal_body(refusal)
+            return Response({**responses.event(handle.machine, event), "refusal": shown_refusal})
+        payload, reason = self._payload_and_reason()
+        version = handle.version
         try:
             entry = handle.send(
                 event,
                 payload,
                 actor=request.user,
                 key=parsing.idempotency_key(request),
-                reason=request.query_params.get("reason", ""),
+                reason=reason,
                 version=parsing.expected_version(request, version),
                 external=True,
             )
@@ -134,6 +145,34 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         response = Response(status=202 if entry.deferred else 200)
         return self._answer(handle, response, {"entry": shown, "replayed": entry.replayed})
 
+    def event_form(self) -> BrowsableForm | None:
+        """For the browsable page of a public event. It is bound if the request came from it."""
+        return self._form if self._serves(SENDING) else None
+
+    @cached_property
+    def _form(self) -> BrowsableForm | None:
+        if not (machine := self._machine_of_event()):
+            return None
+        return BrowsableForm(machine, self.kwargs["event"], None, is_bulk=not self.detail)
+
+    def _machine_of_event(self) -> Machine | None:
+        with suppress(errors.BadRequest):
+            return self._machine().machine if self._event() else None
+        return None
+
+    def _posted_form(self) -> dict[str, Any] | None:
+        """The values of the browsable page's form, if that is what the body is."""
+        if not parsing.click(self.request):
+            return None
+        machine, event, data = self._machine().machine, self.kwargs["event"], self.request.data
+        self._form = BrowsableForm(machine, event, data, is_bulk=not self.detail)
+        return self._form.values()
+
+    def _payload_and_reason(self) -> tuple[Any, str]:
+        if values := self._posted_form():
+            return values["payload"], values["reason"]
+        return parsing.payload(self.request), self.request.query_params.get("reason", "")
+
     def _answer(self, handle: Handle, response: Response, more: dict[str, Any]) -> Response:
         """Give the response the row's state, as it is after any wait that the caller prefers."""
         request = self.request
@@ -144,7 +183,7 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             for name, value in _state_headers(state).items():
                 response[name] = value
             if request.method != "POST":
-                is_known = response["ETag"] in request.headers.get("If-None-Match", "")
+                is_known = parsing.holds_tag(request, response["ETag"])
                 response.status_code, response.data = (304, None) if is_known else (200, state)
 
         show_state()
@@ -153,42 +192,53 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
             prefer.after_waiting(handle, seconds, show_state)
         return response
 
-    @action(["post"], detail=False, url_path=_EVENT_PATH, url_name="bulk-event")
+    @action(["get", "post"], detail=False, url_path=_EVENT_PATH, url_name="bulk-event")
     def machine_send_many(self, request: Request, event: str, **kwargs: Any) -> Response:
         """Send the event to each of the listed rows. One row's refusal does not stop the rest."""
         bound = self._machine()
         access.known_event(bound.machine, event, external=True)
+        if request.method != "POST":
+            return Response(responses.event(bound.machine, event))
         if "If-Match" in request.headers:
             raise errors.BadRequest("If-Match names one row's version. Send to that row instead.")
-        bulk, key = parsing.bulk_request(request), parsing.idempotency_key(request)
+        bulk = parsing.bulk_request(self._posted_form() or parsing.payload(request))
+        key = parsing.idempotency_key(request)
         rows, refused = self._permitted_rows(bound, event, bulk.ids)
         if not rows and any(each["code"] == "not_permitted" for each in refused.values()):
             message = f'You do not have permission to send "{event}" to any of these rows.'
             raise EventRefused(message, "not_permitted")
         bound.machine.parse(event, bulk.payload)
-        outcome: responses.BulkOutcome = {"applied": 0, "refused": refused, "failed": []}
-        if rows:
-            ids = {bound.key_of(row): given for given, row in rows.items()}
-            db = write_database(next(iter(rows.values())))
-            keys = [row.pk for row in rows.values()]
-            chosen = all_rows(self.get_queryset().model, db).filter(pk__in=keys)
-            send_request = SendRequest(
-                bound, event, bulk.payload, request.user, key, bulk.reason, external=True
-            )
-            result = send_to_all(chosen, send_request, None)
-            outcome["applied"] = result.applied
-            if result.deferred:
-                outcome["deferred"] = result.deferred
-            refused.update(
-                {ids[pk]: errors.refusal_body(why) for pk, why in result.refused.items()}
-            )
-            for pk, error in result.failed.items():
-                log_error(f'"{event}" on {bound.label} {pk} failed', error)
-                if rejection := errors.rejection_body(event, bulk.payload, error):
-                    refused[ids[pk]] = rejection
+        send_request = SendRequest(
+            bound, event, bulk.payload, request.user, key, bulk.reason, external=True
+        )
+        applied, deferred, failed = 0, 0, []
+        for given, outcome in self._send_to(rows, send_request).items():
+            if isinstance(outcome, EventRefused):
+                refused[given] = errors.refusal_body(outcome)
+            elif isinstance(outcome, Http404):
+                refused[given] = errors.NO_SUCH_ROW
+            elif isinstance(outcome, Exception):
+                log_error(f'"{event}" on {bound.label} {given} failed', outcome)
+                if rejection := errors.rejection_body(event, bulk.payload, outcome):
+                    refused[given] = rejection
                 else:
-                    outcome["failed"].append(ids[pk])
-        return Response(outcome)
+                    failed.append(given)
+            else:
+                applied += 1
+                deferred += bool(getattr(outcome, "deferred", False))
+        return Response(responses.bulk_outcome(applied, deferred, refused, failed))
+
+    def _send_to(self, rows: dict[str, Model], send_request: SendRequest) -> dict[str, object]:
+        """Each row's entry or error, by the id that it was given as."""
+        if not rows:
+            return {}
+        ids = {send_request.bound.key_of(row): given for given, row in rows.items()}
+        db, keys = write_database(next(iter(rows.values()))), [row.pk for row in rows.values()]
+        chosen = all_rows(self.get_queryset().model, db).filter(pk__in=keys)
+        outcomes: dict[Any, object] = dict.fromkeys(ids, Http404())  # for one deleted meanwhile
+        for chunk in send_in_chunks(chosen, send_request):
+            outcomes |= chunk
+        return {ids[key]: outcome for key, outcome in outcomes.items()}
 
     @cached_property
     def machine_model(self) -> type[Model]:
@@ -222,6 +272,12 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
         row: Model = self.get_object()
         return row
 
+    def _checked(self, row: Model | None) -> Model:
+        if row is None:
+            raise Http404
+        self.check_object_permissions(self.request, row)
+        return row
+
     def _require_permission(self, bound: BoundMachine, event: str, row: Model) -> None:
         """`send` checks again under the lock. This keeps callers with no right from locking."""
         machine, user = bound.machine, self.request.user
@@ -233,20 +289,20 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     def _permitted_rows(
         self, bound: BoundMachine, event: str, ids: Sequence[str]
     ) -> tuple[dict[str, Model], dict[str, responses.ErrorBody]]:
-        """Each goes through `get_object`, since a project may keep its access rules there."""
+        """What `get_object` finds for each id, since a project may keep its access rules there."""
         rows: dict[str, Model] = {}
         refused: dict[str, responses.ErrorBody] = {}
-        from_url = self.kwargs
+        from_url, found = self.kwargs, find_together(self, ids)
         for given in dict.fromkeys(ids):
             self.kwargs = {**from_url, self.lookup_url_kwarg or self.lookup_field: given}
             try:
-                row = self._row()
+                row = self._checked(found[given]) if given in found else self._row()
                 self._require_permission(bound, event, row)
                 rows[given] = row
             except EventRefused as refusal:
                 refused[given] = errors.refusal_body(refusal)
             except (Http404, exceptions.NotFound):
-                refused[given] = {"code": "not_found", "detail": "There is no such row."}
+                refused[given] = errors.NO_SUCH_ROW
             except (PermissionDenied, exceptions.PermissionDenied, exceptions.NotAuthenticated):
                 detail = "You do not have permission to change this row."
                 refused[given] = {"code": "not_permitted", "detail": detail}
@@ -277,12 +333,21 @@ class StateMachineViewSetMixin(GenericAPIView[Any]):
     def get_serializer(self, *args: Any, **kwargs: Any) -> Any:
         if self._serves(SENDING):
             # OPTIONS and the browsable page would offer the model's fields as the event's.
-            return Serializer(*args, **kwargs)
+            if machine := self._machine_of_event():
+                return event_serializer(machine, self.kwargs["event"], is_bulk=not self.detail)
+            return Serializer()
         serializer = super().get_serializer(*args, **kwargs)
         if "data" in kwargs and isinstance(serializer, ModelSerializer):
             # Not in `perform_create`, which projects override and which may start outside work.
             vars(serializer)["save"] = partial(_save_or_explain, serializer, serializer.save)
         return serializer
+
+    def perform_content_negotiation(self, request: Request, force: bool = False) -> Any:
+        renderer, media_type = super().perform_content_negotiation(request, force)
+        if isinstance(renderer, BrowsableAPIRenderer):
+            usual: type = type(renderer)
+            renderer = with_events(usual)()
+        return renderer, media_type
 
     def filter_queryset(self, queryset: Any) -> Any:
         is_list = not getattr(self, "detail", False) and isinstance(queryset, QuerySet)

@@ -53,7 +53,7 @@ def test_a_stranded_row_shows_but_does_not_describe_its_context(api, ticket):
     one = api.post("/tickets/t/events/close/")
     many = api.post("/tickets/events/close/", {"ids": ["t"]})
     assert one.status_code == 409
-    assert many.json()["refused"] == {"t": one.json()}
+    assert many.json()["refused"] == {"t": one.json() | {"id": "t"}}
     assert "token" not in one.text
 
 

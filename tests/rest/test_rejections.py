@@ -37,7 +37,8 @@ def test_an_event_names_the_cause_and_stores_nothing(api):
             many = api.post(f"/posts/events/{event}/", {"ids": [pk], "payload": payload})
             assert (one.status_code, one.json()["code"]) == expected
             assert one.json()["detail"] == f'"{event}" was not applied. {cause}'
-            assert many.json() == {"applied": 0, "refused": {str(pk): one.json()}, "failed": []}
+            refusal = one.json() | {"id": str(pk)}
+            assert many.json() == {"applied": 0, "refused": {str(pk): refusal}, "failed": []}
             assert "secret" not in one.text
         with pytest.raises(CommandError, match=cause):
             call_command("statekit", "send", "rest.Post", str(pk), event)

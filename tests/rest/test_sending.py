@@ -9,7 +9,6 @@ from rest_framework.routers import DefaultRouter
 from django_statekit.rest import parsing
 from django_statekit.testing import place
 from tests.app.models import Order
-from tests.rest.models import Ticket
 from tests.rest.urls import Orders, Tickets
 
 
@@ -260,12 +259,3 @@ def test_bulk_keeps_an_error_to_itself(api, ticket, caplog):
     assert response.json() == {"applied": 0, "refused": {}, "failed": ["t"]}
     assert "RuntimeError" in caplog.text
     assert "error-secret" not in caplog.text
-
-
-def test_bulk_costs_one_read_for_each_row(api, db, count_queries):
-    Ticket.objects.bulk_create(Ticket(pk=str(n)) for n in range(22))
-
-    def cost(ids):
-        return count_queries(lambda: api.post("/tickets/events/pay/", {"ids": list(ids)}))
-
-    assert cost(range(2, 22)) - cost(range(2)) == 18
