@@ -6,9 +6,11 @@ from functools import partial
 
 import pytest
 from django.db import connection, transaction
+from django.db.models import F
 
 from django_statekit import SYSTEM
 from django_statekit.jobs import worker
+from django_statekit.lifecycle.rules import STEP_LEASE
 from django_statekit.models import Job
 from django_statekit.rows import joins
 from tests.children.models import Parcel, Truck
@@ -97,6 +99,7 @@ def test_a_worker_that_dies_while_it_looks_loses_nothing(transactional_db, monke
         work()
     monkeypatch.undo()
     assert fresh(truck).state == "shipping"
+    Job.objects.update(due_at=F("due_at") - STEP_LEASE)  # The dead worker's lease runs out.
     assert_fired_once(truck)
 
 
