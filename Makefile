@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 INSTALL = $(BIN)/python -m pip install --quiet
-EXTRAS = beat,diagrams,http,live,prometheus,rest
+EXTRAS = beat,diagrams,http,live,otel,prometheus,rest
 
 # A driver is installed only when a URL asks for it.
 URLS = $(DATABASE_URL) $(BROKER_URL) $(STATEKIT_DATABASE_URL) $(STATEKIT_REDIS_URL)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime
 from operator import attrgetter
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models
 from django.db.models.base import ModelState
@@ -15,11 +15,13 @@ from .lifecycle.phases import JobState
 from .lifecycle.rules import STEP_STRIKES
 from .query_caches import uncached
 
+M = TypeVar("M", bound=models.Model)
+
 _state_columns = attrgetter(*JobState._fields)
 
 
-class _UncachedManager(models.Manager[Any]):
-    def get_queryset(self) -> models.QuerySet[Any]:
+class _UncachedManager(models.Manager[M]):
+    def get_queryset(self) -> models.QuerySet[M]:
         return uncached(super().get_queryset())
 
 

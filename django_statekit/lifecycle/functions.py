@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
+from django_statekit import tracing
 from django_statekit.charts import limits
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.errors import Unstorable
@@ -26,6 +27,7 @@ from django_statekit.middleware.runner import (
 from django_statekit.retry import Retry
 
 from . import hooks
+from .attempt_spans import attempt_span
 from .phases import JobState, Kind
 
 
@@ -99,6 +101,7 @@ class JobFunction:
             compensating=compensating,
             retry=self.retry,
             started_at=job.started_at or now,
+            _trace=data.get(tracing.JOB_KEY),
             **from_driver,
         )
 
@@ -109,7 +112,8 @@ class JobFunction:
     def attempt(
         self, call: Call, wait: Wait = wait_on_new_loop, canceller: Canceller | None = None
     ) -> Outcome:
-        return self._stored(run_attempt(self.fn, call, self.middleware, wait, canceller))
+        with attempt_span(self.kind, call) as ended:
+            return ended(self._stored(run_attempt(self.fn, call, self.middleware, wait, canceller)))
 
     @property
     def needs_no_thread(self) -> bool:
@@ -117,7 +121,8 @@ class JobFunction:
 
     async def arun(self, call: Call, canceller: Canceller) -> Outcome:
         """`attempt`, for a function that needs no thread."""
-        return self._stored(await arun_attempt(self.fn, call, canceller))
+        with attempt_span(self.kind, call) as ended:
+            return ended(self._stored(await arun_attempt(self.fn, call, canceller)))
 
     def _stored(self, outcome: Outcome) -> Outcome:
         if self.kind != Kind.INVOCATION or not isinstance(outcome, Succeeded):

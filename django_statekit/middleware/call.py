@@ -50,6 +50,7 @@ class Call(Generic[RowT, ContextT, PayloadT]):
     clock: Callable[[], datetime] = field(repr=False)
     is_cancelled: Callable[[], bool] = field(repr=False)
     circuits: CircuitStore = field(repr=False)
+    _trace: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     _notes: Notes = field(default_factory=Notes, repr=False, compare=False)
 
     def cancelled(self) -> bool:

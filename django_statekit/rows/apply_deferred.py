@@ -17,6 +17,7 @@ from .baseline import changed_fields
 from .bound_machine import BoundMachine
 from .history_entries import Cause
 from .locked_row import LockedRow
+from .step_spans import step_span
 from .write_state import write_state
 
 # A step releases events and each of those is a step, so the writer is passed in.
@@ -51,8 +52,9 @@ def _release_or_fail(
         row.reload_if_stale()
     except ObjectDoesNotExist:
         raise _RowDeleted from None
+    event = row.state(bound).snapshot.deferred[index].event
     try:
-        with row.savepoint():
+        with row.savepoint(), step_span(row, bound, event):
             return _release(row, bound, write_step, index)
     except Exception as error:
         if row.is_lost():

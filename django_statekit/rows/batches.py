@@ -10,6 +10,7 @@ from uuid import UUID
 from django.db import DatabaseError, OperationalError, connections
 from django.db.models import Model
 
+from django_statekit import tracing
 from django_statekit.charts.errors import EventRefused
 from django_statekit.db import clock, select_sql
 from django_statekit.db.querysets import chunks
@@ -91,7 +92,7 @@ class Batch:
             self.watcher.unlocked()
 
         try:
-            with Transaction(connection):
+            with tracing.holding_spans(Transaction(connection), connection.on_commit):
                 connection.on_commit(note_commit)
                 found = self._run_locked(keys, progress)
                 progress.stage = "committing"

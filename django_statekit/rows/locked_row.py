@@ -12,6 +12,7 @@ from uuid import UUID
 from django.db import connections, transaction
 from django.db.models import Model
 
+from django_statekit import tracing
 from django_statekit.charts.refusals import subject
 from django_statekit.db import select_sql
 from django_statekit.db.transaction import Transaction, is_callback_pending, needs_rollback
@@ -83,7 +84,8 @@ def locked(
     `caller` is then brought up to date. `missing` is raised in place of `DoesNotExist`.
     """
     writes, failure = PendingWrites(db), None
-    with (block := Transaction(writes.connection)):
+    block = Transaction(writes.connection)
+    with tracing.holding_spans(block, writes.connection.on_commit):
         instance, now = _lock_one(db, bound, model, key, missing)
         row = LockedRow(bound, bound.key_of(instance), instance, now, writes)
         if caller is not None and block.is_outermost:
@@ -152,6 +154,7 @@ class LockedRow:
     """Use it as a context manager around its steps."""
 
     releasing: tuple[BoundMachine, ...] = ()  # the machines whose deferred events are being applied
+    open_span: tracing.Span | None = None
 
     def __init__(
         self, bound: BoundMachine, key: Any, instance: Model, now: datetime, writes: PendingWrites
@@ -231,7 +234,8 @@ class LockedRow:
         """If the block raises, undo it and keep the steps before it."""
         self.writes.flush()
         try:
-            with transaction.atomic(using=self.db):
+            block = transaction.atomic(using=self.db)
+            with tracing.holding_spans(block, self.writes.connection.on_commit):
                 yield
                 self.writes.flush()
         except Exception:

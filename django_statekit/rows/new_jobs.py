@@ -8,6 +8,7 @@ from uuid import UUID
 from django.db import IntegrityError, transaction
 from django.db.models import Model
 
+from django_statekit import tracing
 from django_statekit.changes.log import APPLIED
 from django_statekit.charts.codecs import ANY_PAYLOAD
 from django_statekit.charts.errors import EventRefused
@@ -63,6 +64,8 @@ def new_job(
     chart = machine_by_label(job.data["machine"]) if kind == Job.Kind.MESSAGE else bound
     if chart and chart.changes.mark:
         job.data[APPLIED] = chart.changes.mark
+    if row.writes.is_traced:
+        job.data[tracing.JOB_KEY] = tracing.job_context(row.now, state.value)
     return job
 
 
@@ -99,6 +102,10 @@ def update_jobs(
             row.writes.drop_job(UUID(job_id))
         elif job := row.job(UUID(job_id)):
             abandoned = rules.abandon(job.state, row.now, keep=name in result.kept)
+            if row.writes.is_traced:
+                # Its compensation belongs to the request that left the state.
+                context = tracing.job_context(row.now, after.value)
+                abandoned = abandoned._replace(data=abandoned.data | {tracing.JOB_KEY: context})
             job_changes.store(row.writes, job, abandoned)
     for name, due in result.timers:
         job = new_job(row, bound, after, Job.Kind.TIMER, name, due)

@@ -11,6 +11,7 @@ from django.db import connections
 from django.db.models import Model
 from django.dispatch import Signal
 
+from django_statekit import tracing
 from django_statekit.db import write_sql
 from django_statekit.db.save_hooks import save_observers
 from django_statekit.logs import log_error
@@ -36,6 +37,7 @@ class PendingWrites:
     def __init__(self, db: str) -> None:
         self.db = db
         self.connection = connections[db]
+        self.is_traced = tracing.is_on()
         self.is_own_query = False  # as against one of a guard, action or receiver
         self.charts: dict[str, FittedChart] = {}  # see `last_migrate`
         self.project_queries = 0

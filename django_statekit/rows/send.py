@@ -25,6 +25,7 @@ from .baseline import changed_fields
 from .bound_machine import BoundMachine
 from .history_entries import Cause
 from .locked_row import LastStepUndone, LockedRow, is_in_step, run_or_queue
+from .step_spans import step_span
 from .timers_and_results import catch_up
 from .write_step import write_step
 
@@ -64,6 +65,13 @@ class SendRequest:
             )
 
     def deliver(self, row: LockedRow) -> Entry:
+        with step_span(row, self.bound, self.event) as span:
+            entry = self._deliver(row)
+            if span and entry.replayed:
+                span.outcome = "replayed"
+            return entry
+
+    def _deliver(self, row: LockedRow) -> Entry:
         bound, machine = self.bound, self.bound.machine
         if not self._is_permitted(row):
             return self._replay_or_refuse(row)

@@ -19,6 +19,7 @@ from .bound_machine import BoundMachine
 from .history_entries import Cause
 from .locked_row import LockedRow
 from .new_jobs import new_job
+from .step_spans import step_span
 from .write_step import fit_to_chart, release_deferred, write_step
 
 CATCH_UP_LIMIT = 100
@@ -45,7 +46,7 @@ def catch_up(
         if earlier := _result_before(row, bound, due):
             apply_result(row, bound, earlier, contain=contain)
         else:
-            _run_step(row, job, partial(_fire, row, bound, name, due), contain)
+            _run_step(row, bound, job, partial(_fire, row, bound, name, due), contain)
     return tried
 
 
@@ -124,7 +125,7 @@ def apply_result(row: LockedRow, bound: BoundMachine, job: Job, *, contain: bool
         step = _release_again
     else:
         step = joins.check if job.kind == Job.Kind.JOIN else _finish
-    _run_step(row, job, partial(step, row, bound, job), contain)
+    _run_step(row, bound, job, partial(step, row, bound, job), contain)
 
 
 def _release_again(row: LockedRow, bound: BoundMachine, job: Job) -> None:
@@ -145,10 +146,12 @@ def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:
         write_step(row, bound, step.result, cause)
 
 
-def _run_step(row: LockedRow, job: Job, step: Callable[[], None], contain: bool) -> None:
+def _run_step(
+    row: LockedRow, bound: BoundMachine, job: Job, step: Callable[[], None], contain: bool
+) -> None:
     row.reload_if_stale()
     try:
-        with row.savepoint() if contain else nullcontext():
+        with row.savepoint() if contain else nullcontext(), step_span(row, bound, job=job):
             step()
     except Exception as error:
         if not contain or row.is_lost():

@@ -8,7 +8,6 @@ from django_statekit import metrics
 from django_statekit.charts import adopt_and_force, limits
 from django_statekit.charts.errors import NeverSettles, Stranded
 from django_statekit.charts.machine import CREATED, DROPPED, TRANSITION
-from django_statekit.charts.nodes import INTERNAL
 from django_statekit.charts.snapshot import Result
 from django_statekit.db import select_sql
 from django_statekit.signals import entry_recorded, post_transition, pre_transition
@@ -21,6 +20,7 @@ from .history_entries import Cause, new_entry
 from .locked_row import LockedRow
 from .new_jobs import tell_listeners
 from .notify_parents import notify_of_step
+from .step_spans import event_label, traced_write
 from .write_state import next_state, write_state
 
 _NO_TRANSITIONS = frozenset({CREATED, adopt_and_force.ADOPTED, DROPPED})
@@ -28,6 +28,12 @@ _NO_TRANSITIONS = frozenset({CREATED, adopt_and_force.ADOPTED, DROPPED})
 
 def write_step(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause) -> Entry:
     """Write a step, then apply the deferred events that it frees and those that it sent its row."""
+    if row.writes.is_traced:
+        return traced_write(row, bound, cause.event, partial(_write, row, bound, result, cause))
+    return _write(row, bound, result, cause)
+
+
+def _write(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause) -> Entry:
     instance, before = row.instance, row.state(bound)
     row.stepped = True
     is_deleted = _is_deleted(row)
@@ -137,9 +143,7 @@ def _announce(row: LockedRow, bound: BoundMachine, entry: Entry) -> None:
     if post_transition.has_listeners(model):
         row.writes.after_commit(partial(post_transition.send_robust, model, **details))
     if metrics.is_collecting():
-        # A wildcard takes names without limit, and a metric's labels must be few.
-        is_named = entry.event in machine.events or entry.event.startswith(INTERNAL)
-        label = entry.event if is_named else "*"
+        label = event_label(bound, entry.event)
         row.writes.after_commit(partial(metrics.transition, machine.name, label))
 
 
