@@ -30,6 +30,7 @@ nav:
       - commands.md
   - How to:
       - production.md
+      - tracing.md
       - webhooks.md
       - testing.md
       - changing-charts.md
