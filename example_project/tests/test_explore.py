@@ -59,8 +59,17 @@ def test_a_checkout_keeps_money_and_stock_only_if_it_completes():
     assert explore(make_checkout, all_or_nothing, runs=25).states == []
 
 
-@pytest.mark.parametrize("customer", ["Ann", "Always declined"])
-def test_a_subscription_pays_at_most_once_for_a_period(customer):
+@pytest.mark.parametrize(
+    ("customer", "has_webhook", "never"),
+    [
+        ("Ann", True, ["asking"]),
+        ("Ann", False, []),
+        ("Always declined", True, ["active", "paused", "asking"]),
+    ],
+)
+def test_a_subscription_pays_at_most_once_for_a_period(monkeypatch, customer, has_webhook, never):
+    if not has_webhook:
+        monkeypatch.setattr("billing.gateway.notify", lambda payment: None)
     start = datetime(2027, 1, 1, tzinfo=UTC)
 
     def subscribe():
@@ -74,7 +83,7 @@ def test_a_subscription_pays_at_most_once_for_a_period(customer):
 
     with virtual_time(start):
         unreached = explore(subscribe, paid_once, runs=20)
-    assert unreached.states == ([] if customer == "Ann" else ["active", "paused"])
+    assert unreached.states == never
 
 
 def test_a_purchase_needs_two_approvers_other_than_its_author():
