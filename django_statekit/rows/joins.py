@@ -1,9 +1,8 @@
-"""A parent's side of `Children`: one job for the visit, which waits until a notice makes it due."""
+"""A join: a parent's wait for its `Children`. Its job is idle until a notice makes it due."""
 
 import random
 from datetime import timedelta
 from typing import Any
-from uuid import UUID
 
 from django.db.models import QuerySet
 
@@ -19,26 +18,19 @@ from .bound_machine import BoundMachine
 from .child_relations import Relation, relation_of
 from .history_entries import Cause
 from .locked_row import LockedRow
-from .new_jobs import new_job
+from .new_jobs import restore_job
 from .notify_parents import take_notices
 from .write_step import write_step
 
-# Raw SQL leaves no notice. A join also looks again whenever its wait has doubled, within these.
+# Raw SQL leaves no notice, so a join also looks again after as long as it has waited so far.
 _SOONEST_LOOK = timedelta(minutes=5)
 _LATEST_LOOK = timedelta(days=1)
 
 
 def join_jobs(row: LockedRow, bound: BoundMachine) -> list[Job]:
     """The jobs of the row's joins, made again if they are missing. Looking again does no harm."""
-    state, jobs = row.state(bound), []
-    for name in sorted(state.jobs.keys() & bound.machine.chart.joins):
-        job = row.job(job_id := UUID(state.jobs[name]))
-        if job is None:
-            job = new_job(row, bound, state, Job.Kind.JOIN, name, row.now, id=job_id)
-            row.jobs[job_id] = job
-            row.writes.add_job(job)
-        jobs.append(job)
-    return jobs
+    names = sorted(row.state(bound).jobs.keys() & bound.machine.chart.joins)
+    return [restore_job(row, bound, Job.Kind.JOIN, name, row.now) for name in names]
 
 
 def wake_joins(row: LockedRow, bound: BoundMachine) -> None:

@@ -69,6 +69,21 @@ def new_job(
     return job
 
 
+def restore_job(
+    row: LockedRow, bound: BoundMachine, kind: str, name: str, due: datetime, **more: Any
+) -> Job:
+    """The job that the row names for a timer, join or call, made again if it is missing."""
+    state = row.state(bound)
+    job = row.job(job_id := UUID(state.jobs[name]))
+    if job is None:
+        job = row.jobs[job_id] = new_job(row, bound, state, kind, name, due, id=job_id, **more)
+        if kind == Job.Kind.INVOCATION:
+            # Nobody knows whether the call was made, so it waits for an operator.
+            vars(job).update(rules.lost(job.state)._asdict())
+        row.writes.add_job(job)
+    return job
+
+
 def new_notice(db: str, parent: BoundMachine, object_id: str, name: str, now: datetime) -> Job:
     """Its run is empty, since the child has not read its parent."""
     values = {

@@ -19,7 +19,6 @@ from django_statekit.charts.errors import Stranded
 from django_statekit.charts.snapshot import Result
 from django_statekit.db import select_sql
 from django_statekit.db.save_hooks import Names, Save
-from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.functions import invocation_data
 from django_statekit.running_command import running_options
 from django_statekit.tables import Entry, Job
@@ -30,7 +29,7 @@ from .bound_machine import BoundMachine, machines_of
 from .history_entries import Cause
 from .joins import join_jobs
 from .locked_row import LockedRow, run_or_queue
-from .new_jobs import new_job
+from .new_jobs import restore_job
 from .state_data import own_data
 from .timers_and_results import restore_timer_jobs
 from .write_step import fit_to_chart, write_step
@@ -99,18 +98,14 @@ def _carry_on(row: LockedRow, bound: BoundMachine, is_rewound: bool) -> None:
 
 
 def _restore_jobs(row: LockedRow, bound: BoundMachine) -> None:
-    """Nobody knows whether a call without its job was made, so it waits for an operator."""
     restore_timer_jobs(row, bound)
     join_jobs(row, bound)
     state = row.state(bound)
     for name in state.jobs.keys() & bound.machine.chart.invocations:
-        if row.job(job_id := UUID(state.jobs[name])):
-            continue
-        kind, snapshot = Job.Kind.INVOCATION, state.snapshot
-        job = row.jobs[job_id] = new_job(row, bound, state, kind, name, row.now, id=job_id)
-        job.data = invocation_data(bound.machine, name, snapshot.invocations[name], snapshot)
-        vars(job).update(rules.lost(job.state)._asdict())
-        row.writes.add_job(job)
+        if row.job(UUID(state.jobs[name])) is None:
+            snapshot = state.snapshot
+            data = invocation_data(bound.machine, name, snapshot.invocations[name], snapshot)
+            restore_job(row, bound, Job.Kind.INVOCATION, name, row.now, data=data)
 
 
 def _try(db: str, bound: BoundMachine, instance: Model, work: Any) -> None:

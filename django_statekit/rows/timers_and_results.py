@@ -18,7 +18,7 @@ from .apply_deferred import store_deferred
 from .bound_machine import BoundMachine
 from .history_entries import Cause
 from .locked_row import LockedRow
-from .new_jobs import new_job
+from .new_jobs import restore_job
 from .step_spans import step_span
 from .write_step import fit_to_chart, release_deferred, write_step
 
@@ -80,25 +80,15 @@ def _next_overdue(
             break
         if name not in bound.machine.chart.timers:
             continue
-        job = timer_job(row, bound, name, due)
+        job = restore_job(row, bound, Job.Kind.TIMER, name, due)
         if job.id == suspect or not job.is_set_aside(row.now):
             return due, name, job
     return None
 
 
-def timer_job(row: LockedRow, bound: BoundMachine, name: str, due: datetime) -> Job:
-    """A pending timer's job, made again if it is missing. The row says which timers it has."""
-    state = row.state(bound)
-    job = row.job(job_id := UUID(state.jobs[name]))
-    if job is None:
-        job = row.jobs[job_id] = new_job(row, bound, state, Job.Kind.TIMER, name, due, id=job_id)
-        row.writes.add_job(job)
-    return job
-
-
 def restore_timer_jobs(row: LockedRow, bound: BoundMachine) -> None:
     for due, name in row.state(bound).snapshot.pending_timers():
-        timer_job(row, bound, name, due)
+        restore_job(row, bound, Job.Kind.TIMER, name, due)
 
 
 def restore_timers(row: LockedRow, bound: BoundMachine) -> None:

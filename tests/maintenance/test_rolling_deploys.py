@@ -125,3 +125,18 @@ def test_an_old_worker_does_not_cancel_a_call_that_new_code_has_renamed(shop):
     assert old.run("clock.advance(0)") == []
     shop.manage("migrate")
     assert shop.run("clock.advance(1)") == ["capture 1"]
+
+
+def test_a_call_that_is_made_again_for_a_restored_row_is_not_converted_again(shop):
+    shop.deploy(DUNNING, billing())
+    shop.run("order = Order.objects.create(); order.send('fail'); order.send('retry')")
+    shop.project.migration("0002_cents", IN_CENTS)
+    shop.manage("migrate")
+    said = shop.run("""
+        from django_statekit.jobs.manual_actions import retry_job
+        Job.objects.all().delete()
+        Order.objects.get().save_base(raw=True)
+        retry_job(Job.objects.get(kind="invocation"), actor=None, reason="")
+        clock.advance(0)
+    """)
+    assert said == ["charge 100"]
