@@ -87,7 +87,7 @@ def check_as_commit_would(db: str) -> None:
 class Transaction(Atomic):
     """`atomic()`, opened along with the `read` that must come first, and closed with a `write`.
 
-    It keeps Django's books as `Atomic` does, and leaves every rollback to that class.
+    It sets the connection's flags as `Atomic` does, and leaves every rollback to that class.
     """
 
     def __init__(self, connection: Any) -> None:

@@ -111,7 +111,7 @@ def set_aside(db: str, steps: Sequence[TakenStep], why: str) -> None:
 
 
 class StepWatcher(Watcher):
-    """Is also told whose rows the keys are."""
+    """Also holds the steps that are being run, by their row's key."""
 
     steps: Mapping[object, Sequence[TakenStep]] = {}
 

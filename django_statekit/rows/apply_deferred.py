@@ -20,7 +20,7 @@ from .locked_row import LockedRow
 from .step_spans import step_span
 from .write_state import write_state
 
-# A step releases events and each of those is a step, so the writer is passed in.
+# `write_step` imports this module, so it is passed in to avoid an import circle.
 StepWriter = Callable[[LockedRow, BoundMachine, Result, Cause], Entry]
 
 
@@ -28,7 +28,7 @@ def release(row: LockedRow, bound: BoundMachine, write_step: StepWriter) -> None
     """Apply the events that no state defers any longer, each as a step of its own."""
     if bound in row.releasing:
         return
-    # What a released event sends to its own row stands or falls with it. Earlier sends wait.
+    # What a released event sends to its own row is undone if it fails, so it gets its own queue.
     outer = row.releasing, row.queued, row.draining
     row.releasing, row.queued, row.draining = (*row.releasing, bound), [], False
     try:

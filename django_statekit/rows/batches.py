@@ -137,13 +137,13 @@ class Batch:
                     writes.flush()  # A cached answer would not cause a flush.
                 if writes.project_queries and not self._read_again(row):
                     continue
-                before = _traces(writes)
+                before = _side_effects(writes)
                 try:
                     outcomes[key] = self._work_or_queue(row)
                 except LastStepUndone as undone:
                     outcomes[key] = undone.error
                 except EventRefused as refusal:
-                    if row.stepped or before != _traces(writes):
+                    if row.stepped or before != _side_effects(writes):
                         raise
                     outcomes[key] = refusal.with_traceback(None)
         progress.started.clear()
@@ -176,7 +176,7 @@ class Batch:
             return self.work(row)
 
 
-def _traces(writes: PendingWrites) -> tuple[int, int]:
+def _side_effects(writes: PendingWrites) -> tuple[int, int]:
     """Changes when the project's code does something that only a rollback would undo."""
     return writes.project_queries, callback_count(writes.connection)
 
@@ -184,7 +184,7 @@ def _traces(writes: PendingWrites) -> tuple[int, int]:
 def _parts(keys: Sequence[Any], started: list[Any], *, singly: bool) -> list[Sequence[Any]]:
     """The rows that went well, the one that raised, and the rest in halves in case more do.
 
-    Refusals are seldom alone, so after one the rest go singly.
+    One refusal makes more likely, so after it each row gets a transaction of its own.
     """
     if not started:
         return [[key] for key in keys]

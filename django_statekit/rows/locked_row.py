@@ -123,7 +123,7 @@ def rows_in_step() -> tuple[LockedRow, ...]:
 
 
 def row_in_step(db: str, bound: BoundMachine, instance: Model) -> LockedRow | None:
-    """The locked twin of this instance, if the caller is inside one of its row's steps."""
+    """This instance's `LockedRow`, if the caller is inside one of that row's steps."""
     for row in _stepping.get():
         same_table = isinstance(row.instance, bound.model)
         if same_table and row.db == db and bound.key_of(row.instance) == bound.key_of(instance):
@@ -151,7 +151,7 @@ def require_saved(bound: BoundMachine, instance: Model) -> Any:
 
 
 class LockedRow:
-    """Use it as a context manager around its steps."""
+    """A row that this transaction has locked. Use it as a context manager around its steps."""
 
     releasing: tuple[BoundMachine, ...] = ()  # the machines whose deferred events are being applied
     open_span: tracing.Span | None = None
@@ -205,7 +205,10 @@ class LockedRow:
         return job
 
     def queue(self, work: Callable[[LockedRow], object]) -> None:
-        """Django drops the callback, and so the work, if the savepoint around it is undone."""
+        """Do `work` after the running step, unless the savepoint that it was queued in is undone.
+
+        The empty callback tells which: Django drops it along with its savepoint.
+        """
         connection = connections[self.db]
         connection.on_commit(marker := lambda: None)
         self.queued.append((marker, work))

@@ -70,7 +70,7 @@ class PendingWrites:
         self.wake_for(job)
 
     def add_notice(self, notice: Job) -> None:
-        """Children that are written together leave one, with the time of the last."""
+        """Children that are written together share one notice, with the time of the last."""
         first = self._notices.setdefault((notice.machine, notice.object_id, notice.name), notice)
         if first is notice:
             self.add_job(notice)
