@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from django_statekit import At, Machine, State, To
-from django_statekit.charts.adopt_and_force import catch_up
+from django_statekit.charts.adopt_and_force import fit_snapshot
 
 START, DAY = datetime(2030, 1, 1, tzinfo=UTC), timedelta(days=1)
 ROW = SimpleNamespace(due=START, other=START + 5 * DAY)
@@ -22,7 +22,7 @@ def chart(timers):
 
 
 def fitted(stored, machine):
-    result = catch_up(machine, machine.load(stored), {"a": START}, ROW, START)
+    result = fit_snapshot(machine, machine.load(stored), {"a": START}, ROW, START)
     return machine.dump(result.snapshot)
 
 
