@@ -8,7 +8,7 @@ from statistics import median
 
 from django.db import connection, connections
 
-from django_statekit.jobs.worker import run_due
+from django_statekit.jobs.inline_worker import run_due
 from django_statekit.models import Entry, Job
 
 from .app.models import Consignment, LoneParcel, Order, Parcel

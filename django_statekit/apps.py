@@ -14,8 +14,8 @@ class StatekitConfig(AppConfig):
         from . import metrics, tasks
         from .checks import register_checks
         from .conf import options
+        from .jobs.sweeps import sweeping
         from .jobs.wakeups import wake
-        from .jobs.worker import sweeping
         from .maintenance.fitting import fit_moved_rows
         from .maintenance.secrets import remove_secrets_after_migrate
         from .migrating.autodetector import patch_autodetector

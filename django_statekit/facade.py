@@ -13,7 +13,7 @@ from .jobs.manual_actions import (
     manual_entries,
     retry_job,
 )
-from .jobs.worker import last_heartbeat
+from .jobs.sweeps import last_heartbeat
 from .lifecycle.steps import DISCARDED
 from .maintenance.doctor import stuck
 from .rows import access

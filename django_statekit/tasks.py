@@ -13,7 +13,7 @@ from celery.signals import (
 )
 
 from .conf import options
-from .jobs import celery_worker, wakeups, worker
+from .jobs import celery_worker, inline_worker, sweeps, wakeups
 from .jobs.broker import RUN_TASK, SWEEP_TASK, routing
 from .jobs.databases import on_every_database
 
@@ -24,7 +24,7 @@ _UNLIMITED = "0/s"
 @shared_task(name=RUN_TASK, ignore_result=True, rate_limit=_UNLIMITED)
 def run(db: str, lane: str | None = None, queue: str = "", due: float | None = None) -> None:
     if lane is None:
-        worker.run_due(db)
+        inline_worker.run_due(db)
     else:
         celery_worker.run_woken(db, lane, queue, due)
 
@@ -33,7 +33,7 @@ def run(db: str, lane: str | None = None, queue: str = "", due: float | None = N
 def sweep() -> None:
     wakeups.end_cool_off()
     is_published: dict[str, bool] = {}
-    on_every_database(lambda db: is_published.setdefault(db, worker.sweep(db)))
+    on_every_database(lambda db: is_published.setdefault(db, sweeps.sweep(db)))
     if unreached := [db for db in is_published if not is_published[db]]:
         celery_worker.run_unwoken(unreached)
 

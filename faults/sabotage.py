@@ -13,9 +13,9 @@ def remove_lock():
 
 
 def remove_sweep():
-    from django_statekit.jobs import worker
+    from django_statekit.jobs import sweeps
 
-    worker.sweep = lambda db: True
+    sweeps.sweep = lambda db: True
 
 
 def remove_token():

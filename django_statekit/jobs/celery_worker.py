@@ -20,13 +20,13 @@ from django_statekit.db import clock
 from django_statekit.rows.pending_writes import Wake
 from django_statekit.tables import Job
 
-from . import worker
+from . import sweeps
 from .broker import RUN_TASK, routing
 from .databases import candidate_databases
-from .loops import POLL, Duty
-from .process import WorkerProcess
 from .threads import ThreadPool
 from .wakeups import SLOT, next_tick, wake
+from .worker_loops import POLL, Duty
+from .worker_process import WorkerProcess
 
 _TASK_SECONDS = 10  # after which the project's own tasks get a turn
 _LONGEST_OVERTIME = 600
@@ -170,8 +170,8 @@ class _Supervisor:
 def _sweep_if_late(db: str) -> None:
     """While calls keep every process in a task, the sweep's own task cannot run."""
     late = clock.read(db) - timedelta(seconds=2 * options().SWEEP_INTERVAL)
-    if (last := worker.last_heartbeat(db)) is None or last < late:
-        worker.sweep(db)
+    if (last := sweeps.last_heartbeat(db)) is None or last < late:
+        sweeps.sweep(db)
 
 
 _host = _Host()

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from django_statekit.db import clock
 
-from .loops import POLL, Duty
-from .process import WorkerProcess
-from .worker import keep_house
+from .sweeps import housekeeping
+from .worker_loops import POLL, Duty
+from .worker_process import WorkerProcess
 
 
 def watch(duties: Mapping[str, Duty], concurrency: int, is_stopping: Callable[[], bool]) -> None:
@@ -15,7 +15,7 @@ def watch(duties: Mapping[str, Duty], concurrency: int, is_stopping: Callable[[]
     process.shared.look_ahead, process.shared.lingers = POLL, True
 
     def until_stopped() -> bool:
-        process.do_chores(lambda db: keep_house(db, clock.read(db)))
+        process.do_chores(lambda db: housekeeping(db, clock.read(db)))
         return is_stopping()
 
     _serve(process, duties, is_stopping, until_stopped)

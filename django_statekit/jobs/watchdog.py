@@ -8,9 +8,9 @@ from django_statekit.db.interrupt import end_transaction
 from django_statekit.logs import log_error, logger
 from django_statekit.rows.batches import LONGEST_HOLD
 
-from .loops import Desk, StepLoop
 from .run_steps import TakenStep, set_aside
 from .threads import ThreadPool
+from .worker_loops import Desk, StepLoop
 
 _SLOW = 2 * LONGEST_HOLD  # After this, a new loop takes over from the one that is held up.
 _BATCH_TIMEOUT = 4.0  # A batch holds many rows, so its steps are soon tried one at a time instead.

@@ -23,8 +23,8 @@ from django_statekit.conf import options
 from django_statekit.db import clock
 from django_statekit.db.querysets import all_rows, pages
 from django_statekit.jobs.broker import SWEEP_TASK
+from django_statekit.jobs.sweeps import last_heartbeat
 from django_statekit.jobs.wakeups import has_broker
-from django_statekit.jobs.worker import last_heartbeat
 from django_statekit.lifecycle.rules import STEP_LEASE
 from django_statekit.logs import log_error
 from django_statekit.rows.batches import Batch

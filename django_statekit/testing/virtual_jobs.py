@@ -12,7 +12,7 @@ from django.test.testcases import DatabaseOperationForbidden, TestCase
 from django_statekit.db import clock
 from django_statekit.db.transaction import callback_count, drop_callbacks
 from django_statekit.executor.virtual_clock import VirtualClock
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.jobs.databases import candidate_databases, is_served
 from django_statekit.lifecycle import hooks
 from django_statekit.lifecycle.functions import JobFunction
@@ -43,13 +43,13 @@ class TableJobs:
 
     def next_due(self) -> datetime | None:
         self.migrated = [db for db in self.migrated if fit_moved_rows(db)]  # as the sweep would
-        times = map(worker.next_due, self.databases)
+        times = map(inline_worker.next_due, self.databases)
         return min(filter(None, times), default=None)
 
     def run_due(self) -> None:
         for db in self.databases:
             with self.as_if_committed():
-                worker.run_round(db)
+                inline_worker.run_round(db)
 
     @contextmanager
     def as_if_committed(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_statekit import SYSTEM, Children, To
 from django_statekit.changes.states import MoveState
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.maintenance.rewriting import StoredMachine
 from django_statekit.models import Job, discard_job, retry_job
 from django_statekit.rows.child_relations import Relation
@@ -159,7 +159,7 @@ def test_raw_sql_is_noticed_later(shipping, lag):
     truck, _ = shipping(1)
     QuerySet(Parcel).update(truck=None)
     lag(timedelta(minutes=5))
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert fresh(truck).state == "done"
 
 
@@ -231,7 +231,7 @@ def test_a_timer_wins_only_if_it_was_due_first(deploy, shipping, lag, finished_a
     lag(timedelta(seconds=finished_after))
     last.send("deliver")
     lag(timedelta(seconds=10))
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert fresh(truck).state == state
 
 
@@ -240,11 +240,11 @@ def test_other_children_do_not_make_a_join_late(deploy, lag):
     truck = Truck.objects.create()
     parcel, trailer = truck.parcels.create(), Trailer.objects.create(truck=truck)
     truck.send("ship")
-    worker.run_due("default")
+    inline_worker.run_due("default")
     parcel.send("deliver")
     lag(timedelta(seconds=61))
     trailer.send("pay")
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert fresh(truck).state == "done"
 
 
@@ -297,7 +297,7 @@ def test_a_deleted_parent_leaves_no_jobs(shipping, lag):
     truck, *_ = shipping(2)
     truck.delete()
     lag(timedelta(minutes=5))
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert not Job.objects.exists()
 
 

@@ -9,14 +9,14 @@ from django.db import connection, transaction
 from django.db.models import F
 
 from django_statekit import SYSTEM
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.lifecycle.rules import STEP_LEASE
 from django_statekit.models import Job
 from django_statekit.rows import joins
 from tests.children.models import Parcel, Truck
 from tests.helpers import events, fresh
 
-work = partial(worker.run_due, "default")
+work = partial(inline_worker.run_due, "default")
 
 
 def truck_with(count, *, ship=True):

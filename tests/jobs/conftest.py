@@ -4,7 +4,7 @@ import pytest
 
 from django_statekit import Final, Invoke, Machine, State
 from django_statekit.db import clock as db_clock
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from tests.app.models import Thing
 
 
@@ -42,6 +42,6 @@ def outlive_lease(clock):
     def outlive():
         later = db_clock.virtual() + timedelta(seconds=31)
         db_clock.virtual = lambda: max(later, clock.now())
-        worker.run_due("default")
+        inline_worker.run_due("default")
 
     return outlive

@@ -7,7 +7,7 @@ from django.db import connection
 
 from django_statekit import SYSTEM, Invoke, Machine, State, To
 from django_statekit.admin.timeline import Wording
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.maintenance.doctor import job_problems
 from django_statekit.middleware import FailOn, Unique
 from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_job
@@ -176,7 +176,7 @@ def test_an_entry_that_cannot_be_written_is_tried_again(cancelled, clock, refund
 def test_workers_that_race_write_one_entry(cancelled, together):
     cancelled()
     call_without_applying(Job.objects.get())
-    together(*[lambda: worker.run_due("default")] * 3)
+    together(*[lambda: inline_worker.run_due("default")] * 3)
     assert recorded() == [(4, "succeeded", 1)]
 
 
@@ -210,7 +210,7 @@ def test_a_stranded_row_is_refunded_at_once_and_gets_its_entry_later(
     assert (len(refunds), recorded(), Job.objects.get().status) == (1, [], "parked")
     fresh(row).state_machine.force("new", actor=SYSTEM, reason="Its state is gone.")
     lag(DAY)
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert (len(refunds), recorded()) == (1, [(5, "succeeded", 1)])
 
 

@@ -8,7 +8,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_statekit import Invoke, Machine, State, To
-from django_statekit.jobs import limits, run_steps, worker
+from django_statekit.jobs import inline_worker, limits, run_steps
 from django_statekit.jobs.claims import Claimer
 from django_statekit.jobs.due import DueJobs
 from django_statekit.middleware import Limit, Route
@@ -76,7 +76,7 @@ def test_outputs_behind_a_failed_one_cost_next_to_nothing(speaker, clock):
     with CaptureQueriesContext(connection) as queries:
         for _ in range(10):
             clock.advance(60)
-            worker.run_due("default")
+            inline_worker.run_due("default")
 
     assert Job.objects.filter(status="waiting").count() == 499
     assert len(queries) < 200
@@ -130,13 +130,13 @@ def test_one_models_timer_does_not_wait_for_anothers_backlog(mount, lag, monkeyp
     Thing.objects.bulk_create(Thing() for _ in range(100))
     Ticket.objects.create().send("wait", 2)
     lag(timedelta(seconds=5))
-    order, run = [], worker.run_steps
+    order, run = [], inline_worker.run_steps
 
     def note(db, steps):
         order.extend(step.machine for step in steps)
         return run(db, steps)
 
-    monkeypatch.setattr(worker, "run_steps", note)
-    worker.run_due("default")
+    monkeypatch.setattr(inline_worker, "run_steps", note)
+    inline_worker.run_due("default")
 
     assert (len(order), order.index("processes.ticket.state")) == (101, 10)

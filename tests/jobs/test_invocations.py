@@ -7,7 +7,7 @@ import pytest
 from pydantic import SecretStr
 
 from django_statekit import Event, EventRefused, Invoke, Machine, State, To
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.middleware import Route, ThrottleErrors, Unique
 from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_job
 from django_statekit.retry import Exponential, Retry
@@ -108,7 +108,7 @@ def test_an_overdue_deadline_is_applied_before_a_call_starts(charging, lag):
     calls = []
     row = charging(calls.append, after={5: "cancelled"})
     lag(DAY)
-    worker.run_due_calls("default")
+    inline_worker.run_due_calls("default")
     assert (state(row), calls) == ("cancelled", [])
 
 
@@ -274,7 +274,7 @@ def test_a_result_that_came_in_time_beats_an_overdue_timer(charging, lag, refund
     row = charging(lambda call: None, after={5: "cancelled"})
     call_without_applying(Job.objects.get(kind="invocation"))
     lag(DAY)
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert (state(row), refunds) == ("paid", [])
 
 

@@ -7,7 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_statekit import Executor, Invoke, Machine, State, To
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker, sweeps
 from django_statekit.middleware import Limit, chain
 from django_statekit.models import Job
 from django_statekit.retry import Constant, Retry
@@ -122,7 +122,7 @@ def test_a_dead_workers_slot_comes_back_with_its_lease(chart, clock, calls):
     chart(Limit("gateway", concurrency=1), during=die_once)
     create(0, 1)
     with pytest.raises(Killed):
-        worker.run_due("default")
+        inline_worker.run_due("default")
     clock.advance(60)
     assert calls == [(0, 0), (30, 0), (30, 1)]
 
@@ -211,7 +211,7 @@ def test_the_sweep_removes_buckets_that_are_no_longer_used(chart, clock):
     create(1, 2)
     for left in (2, 0):
         clock.advance(400)
-        worker.sweep("default")
+        sweeps.sweep("default")
         assert LimitBucket.objects.count() == left
 
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from django_statekit import Invoke, Machine, State
-from django_statekit.jobs import claims, worker
+from django_statekit.jobs import claims, inline_worker
 from django_statekit.models import Job
 from tests.app.models import Thing
 
@@ -60,7 +60,7 @@ def job_of(number):
 
 def test_each_call_runs_once_however_many_are_due(charging, calls):
     charging(rows=120)
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert calls == list(range(120))
     assert set(states()) == {"paid"}
 
@@ -71,7 +71,7 @@ def test_a_success_is_stored_before_the_next_call_starts(charging, clock, calls)
 
     charging({1: die})
     with pytest.raises(Killed):
-        worker.run_due("default")
+        inline_worker.run_due("default")
     assert (job_of(0).effect, job_of(0).result) == ("done", {"value": 0})
     assert (job_of(2).status, job_of(2).attempts) == ("pending", 0)
     clock.advance(timedelta(hours=1))
@@ -88,7 +88,7 @@ def test_a_job_that_cannot_be_claimed_does_not_cost_the_success_before_it(
         return 1 / 0 if is_broken else read_row(db, bound, model, jobs)
 
     monkeypatch.setattr(claims, "read_rows", read_unless_broken)
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert (states(), calls) == (["paid", "charging", "paid"], [0, 2])
     assert (job_of(1).attempts, job_of(1).step_failures) == (0, 1)
 
@@ -102,31 +102,31 @@ def test_a_shutdown_during_the_next_claim_keeps_the_success_before_it(charging, 
 
     monkeypatch.setattr(claims, "read_rows", read_or_exit)
     with pytest.raises(SystemExit):
-        worker.run_due("default")
+        inline_worker.run_due("default")
     assert (job_of(0).effect, job_of(1).attempts) == ("done", 0)
 
 
 def test_a_call_that_was_cancelled_as_it_ran_is_compensated(charging, refunds):
     charging({0: lambda call: call.instance.send("cancel")})
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert states() == ["cancelled", "paid", "paid"]
     assert [call.result for call in refunds] == [0]
 
 
 def test_a_call_that_the_one_before_cancelled_does_not_run(charging, calls, refunds):
     rows = charging({0: lambda call: rows[1].send("cancel")})
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert (states(), calls, refunds) == (["paid", "cancelled", "paid"], [0, 2], [])
 
 
 def test_a_success_that_has_lost_its_lease_is_not_applied(charging):
     charging({0: lambda call: Job.objects.filter(pk=call.key).update(token="another")})
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert states() == ["charging", "paid", "paid"]
     assert (job_of(0).token, job_of(0).effect) == ("another", "late")
 
 
 def test_the_next_rows_deadline_holds(charging, lag, calls):
     charging({0: lambda call: lag(timedelta(seconds=20))}, after={10: "cancelled"})
-    worker.run_due_calls("default")
+    inline_worker.run_due_calls("default")
     assert (states(), calls) == (["cancelled"] * 3, [0])

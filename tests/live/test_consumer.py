@@ -14,7 +14,7 @@ from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 
 from django_statekit import Final, Invoke, Machine, State
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.live import consumer, notifications
 from django_statekit.models import Entry
 from django_statekit.signals import entry_recorded, post_transition
@@ -199,7 +199,7 @@ async def test_a_compensation_arrives_without_a_poll(viewer, mount):
     charge = Invoke(reset, name="charge", compensate=lambda call: None)
     states = {"charging": State(invoke=charge, on={"cancel": "cancelled"}), "cancelled": Final()}
     mount(Machine("m", initial="charging", states=states))
-    row, run_due = await Thing.objects.acreate(), sync_to_async(worker.run_due)
+    row, run_due = await Thing.objects.acreate(), sync_to_async(inline_worker.run_due)
     await run_due("default")
     await row.asend("cancel")
     socket = WebsocketCommunicator(

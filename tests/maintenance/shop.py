@@ -21,7 +21,7 @@ class {model}(StateMachineMixin, models.Model):
 SCRIPT = """
 import json
 from django.utils import timezone
-from django_statekit.jobs.worker import run_due
+from django_statekit.jobs.inline_worker import run_due
 from django_statekit.models import Entry, Job
 from django_statekit.testing import virtual_time
 with virtual_time(timezone.now() + timedelta(days={days})) as clock:

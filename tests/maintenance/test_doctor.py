@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from django_statekit import At, Final, Invoke, Machine, State, To
 from django_statekit.db import clock as database_clock
-from django_statekit.jobs import worker
+from django_statekit.jobs import sweeps
 from django_statekit.maintenance import doctor
 from django_statekit.management import subcommands
 from django_statekit.models import Job, discard_job
@@ -56,12 +56,12 @@ def broker(monkeypatch):
 
 
 def test_a_sweep_that_stops_shows_before_any_job_is_late(broker, clock, statekit, complaint):
-    worker.sweep("default")
+    sweeps.sweep("default")
     clock.advance(timedelta(seconds=59))
     assert "No problems" in statekit("doctor")
     clock.advance(timedelta(seconds=2))
     assert "The sweep is not running: it last ran 0:01:01 ago." in complaint("--jobs-only")
-    worker.sweep("default")
+    sweeps.sweep("default")
     clock.advance(timedelta(seconds=5))
     assert "No problems" in statekit("doctor", "--overdue", 0)
 
@@ -77,7 +77,7 @@ def test_a_sweep_that_never_ran_shows_once_a_job_has_waited(broker, clock, state
 
 def test_no_sweep_is_expected_without_a_broker(clock, statekit, monkeypatch):
     monkeypatch.setattr(doctor, "has_broker", lambda: False)
-    worker.record_heartbeat("default", clock.now() - HOUR)
+    sweeps.record_heartbeat("default", clock.now() - HOUR)
     assert "No problems" in statekit("doctor")
 
 

@@ -37,7 +37,7 @@ for _ in range(3):
 Order.objects.create().send(chance.choice(sorted(machine.events)))
 """
 INSPECT = """
-from django_statekit.jobs.worker import sweep
+from django_statekit.jobs.sweeps import sweep
 sweep("default")
 for order in Order.objects.order_by("pk"):
     snapshot, data = order.state_machine.snapshot, order.state_data

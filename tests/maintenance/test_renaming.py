@@ -9,7 +9,7 @@ from django.db.migrations.state import ProjectState
 
 from django_statekit import Final, History, Invoke, Machine, Parallel, State, To
 from django_statekit.changes.states import MoveState
-from django_statekit.jobs.worker import run_due
+from django_statekit.jobs.inline_worker import run_due
 from django_statekit.models import Entry, Job
 from django_statekit.operations import RenameMachine, RenameState
 from tests.app.models import Order, Thing

@@ -55,7 +55,7 @@ def test_a_slow_call_delays_no_timer_and_may_finish_after_a_signal(project, watc
     (project.folder / "release").touch()
     assert (watcher.communicate()[0], watcher.returncode) == ("Stopped.\n", 0)
     said = project.python("""
-        from django_statekit.jobs.worker import last_heartbeat
+        from django_statekit.jobs.sweeps import last_heartbeat
         print(Task.objects.filter(state="done").count(), bool(last_heartbeat("default")))
     """)
     assert said == "2 True"

@@ -4,7 +4,7 @@ import pytest
 
 from django_statekit import SYSTEM
 from django_statekit.db import clock as db_clock
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.recipes import SagaStep, saga
 from django_statekit.retry import Permanent, Retry, RetryAfter
 from tests.helpers import events
@@ -145,7 +145,7 @@ def test_a_step_that_succeeds_after_it_was_given_up_is_compensated_again(on_row,
 
     def pay(call):
         db_clock.virtual = lambda: max(call.deadline, clock.now())
-        worker.run_due("default")
+        inline_worker.run_due("default")
         return "charged at last"
 
     machine = on_row(saga([("pay", pay, undone.append)], retry=Retry(attempts=1)))

@@ -4,7 +4,7 @@ import pytest
 from django.db import connection
 
 from django_statekit import Invoke, Machine, State
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.retry import Permanent, RetryAfter
 from tests.app.models import Order
 
@@ -86,7 +86,7 @@ def test_with_a_real_worker(together, api, charging, monkeypatch, is_atomic):
 
     def work():
         assert order.state_machine.wait_for("charging", timeout=30)
-        worker.run_due("default")
+        inline_worker.run_due("default")
 
     response, _ = together(lambda: api.post(PAY, headers={"Prefer": "wait=10"}), work)
     assert response.json()["version"] >= 4

@@ -12,7 +12,7 @@ from django.db.models.functions import RowNumber
 
 from django_statekit import EventRefused, Machine, State, To
 from django_statekit.db import querysets
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.models import Entry, Job
 from django_statekit.rows import batches
 from tests.app.models import Order, Thing
@@ -124,10 +124,10 @@ def test_a_batch_of_timers_equals_one_at_a_time(mount, monkeypatch, lag, seed):
     random_rows(mount, monkeypatch, random.Random(seed))
     lag(HOUR)
     with undone(), monkeypatch.context() as patch:
-        patch.setattr(worker, "CHUNK", 1)
-        worker.run_due("default")
+        patch.setattr(inline_worker, "CHUNK", 1)
+        inline_worker.run_due("default")
         expected = stored()
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert stored() == expected
 
 

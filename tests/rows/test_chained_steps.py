@@ -10,7 +10,7 @@ from django.core.files.base import ContentFile
 from django.db.models import F
 
 from django_statekit import At, Event, EventRefused, Invoke, Machine, State, To
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker
 from django_statekit.middleware import Skip
 from tests.app.models import Thing
 from tests.db.models import Mixed, Pair
@@ -243,7 +243,7 @@ def test_a_timer_sees_what_the_timer_before_it_wrote(mount, clock, lag):
     after = {HOUR: To(do=fee), HOUR * 1.5: To(do=add_one)}
     mount(Machine("m", initial="a", states={"a": State(after=after)})).objects.create()
     lag(2 * HOUR)
-    worker.run_due("default")
+    inline_worker.run_due("default")
     assert Thing.objects.get().count == 11
 
 

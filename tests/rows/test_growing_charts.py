@@ -7,7 +7,7 @@ import pytest
 from django.db import connection
 
 from django_statekit import History, Invoke, Machine, Parallel, State, Stranded, To
-from django_statekit.jobs.worker import run_due
+from django_statekit.jobs.inline_worker import run_due
 from django_statekit.models import Job
 from tests.app.models import Thing
 from tests.helpers import events, fresh

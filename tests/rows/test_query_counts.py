@@ -9,7 +9,7 @@ from django.db import connection, transaction
 from django.db.models import QuerySet
 
 from django_statekit import Machine, State
-from django_statekit.jobs import worker
+from django_statekit.jobs import inline_worker, sweeps
 from django_statekit.models import Entry, Job
 from tests.app.models import Thing
 
@@ -63,14 +63,14 @@ def test_a_bulk_send(rows):
 def test_timers_that_are_due_together(rows, lag):
     create(rows)
     lag(DAY)
-    assert count_queries(worker.run_due, "default") == expected(13, 15, 18)
+    assert count_queries(inline_worker.run_due, "default") == expected(13, 15, 18)
     assert Thing.objects.filter(state="b").count() == rows
 
 
 def test_the_sweep(rows):
     create(rows)
-    worker.sweep("default")
-    assert count_queries(worker.sweep, "default") == 7
+    sweeps.sweep("default")
+    assert count_queries(sweeps.sweep, "default") == 7
 
 
 def test_adopting_rows():

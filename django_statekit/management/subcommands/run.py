@@ -14,8 +14,9 @@ from django_statekit.conf import options as settings
 from django_statekit.db import clock
 from django_statekit.jobs import command_worker
 from django_statekit.jobs.databases import candidate_databases
-from django_statekit.jobs.loops import Duty
-from django_statekit.jobs.worker import keep_house, run_due
+from django_statekit.jobs.inline_worker import run_due
+from django_statekit.jobs.sweeps import housekeeping
+from django_statekit.jobs.worker_loops import Duty
 
 from . import Console
 from .arguments import add_database, on_databases
@@ -51,7 +52,7 @@ def handle(console: Console, database: str | None, watch: bool, **options: Any) 
 
     def run_once(db: str) -> None:
         if duty.steps:
-            keep_house(db, clock.read(db))  # first, since fitting rows may make jobs due
+            housekeeping(db, clock.read(db))  # first, since fitting rows may make jobs due
         if _is_hidden_from_threads(db):
             count = run_due(db, duty.steps, duty.queues)
         else:

@@ -18,10 +18,10 @@ from django_statekit.tables import Job
 from .call_pool import CallPool, RunningCall
 from .claims import OVERTIME
 from .databases import is_served
-from .loops import POLL, Desk, Duty, Shared
 from .outcomes import Ended
 from .threads import Loop, ThreadPool
 from .watchdog import Watchdog
+from .worker_loops import POLL, Desk, Duty, Shared
 
 _LAST_CHANCE = 10  # seconds, for attempts that are past their timeout when the process ends
 
