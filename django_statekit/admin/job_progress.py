@@ -23,7 +23,7 @@ from django_statekit.facade import (
 from django_statekit.models import Handle
 from django_statekit.tables import Entry, Job
 
-from . import formatting
+from . import formatting, labels
 
 # A job that is only just due is on its way to a worker.
 GRACE = timedelta(minutes=1)
@@ -41,6 +41,15 @@ def _is_overdue(job: Job, now: datetime) -> bool:
 
 def has_succeeded(job: Job) -> bool:
     return job.status in Job.FINISHED and _ending(job) == "succeeded"
+
+
+def error_of(job: Job) -> str:
+    """The error that still matters: the job's own, or else that of the call which it undoes."""
+    if job.last_error and not has_succeeded(job):
+        return formatting.error_words(job.last_error)
+    if job.kind == Job.Kind.COMPENSATION and (error := job.result.get("error")):
+        return formatting.error_words(f"{error['type']}: {error['message']}")
+    return ""
 
 
 def _ending(job: Job) -> str:
@@ -86,6 +95,13 @@ def details(job: Job, now: datetime) -> Iterator[str]:
         yield _("Its row has dealt with the failure.")
     if job.kind == Job.Kind.INVOCATION and job.abandoned and has_succeeded(job):
         yield _("Its row had moved on, and nothing undoes it.")
+    if job.kind == Job.Kind.COMPENSATION:
+        bound = machine_by_label(job.machine)
+        call = labels.job_label(bound.machine if bound else None, Job.Kind.INVOCATION, job.name)
+        text = _("It undoes “%s”, which was no longer wanted.")
+        if "error" in job.result:
+            text = _("“%s” failed. This undoes whatever it may have done.")
+        yield text % call
     if job.status == Job.Status.LIMITED and job.limits:
         yield _("It starts when %s allows.") % ", ".join(f"“{name}”" for name in job.limits)
     if job.due_since is None or job.status in _STUCK:

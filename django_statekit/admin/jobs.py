@@ -261,8 +261,7 @@ class JobAdmin(BulkActionsMixin, CappedCountMixin, _ModelAdmin):
 
     @admin.display(description=_("last error"))
     def error(self, job: Any) -> str:
-        error = "" if job_progress.has_succeeded(job) else job.last_error
-        return self._private(job, formatting.error_words(error))
+        return self._private(job, job_progress.error_of(job))
 
     @admin.display(description=_("last error"))
     def traceback(self, job: Any) -> str:
@@ -270,7 +269,7 @@ class JobAdmin(BulkActionsMixin, CappedCountMixin, _ModelAdmin):
         if text and job_progress.has_succeeded(job):
             markup = "<details><summary>{}</summary>{}</details>"
             text = format_html(markup, gettext("From an earlier attempt"), text)
-        return self._private(job, text)
+        return self._private(job, text or job_progress.error_of(job))
 
     @admin.display(description=_("payload"))
     def payload(self, job: Any) -> str:
@@ -306,7 +305,9 @@ def _manual_action(entry: Entry) -> str:
 def _label(job: Job) -> str:
     bound = machine_by_label(job.machine)
     label = labels.job_label(bound.machine if bound else None, job.kind, job.name)
-    return gettext("Timer: %s") % label if job.kind == Job.Kind.TIMER else label
+    if job.kind == Job.Kind.TIMER and label != gettext("Timer"):
+        return gettext("Timer: %s") % label
+    return label
 
 
 def _row_name(job: Job) -> str:

@@ -216,9 +216,24 @@ def test_a_paid_a_declined_and_a_refunded_charge_read_differently(
     closed = "Failed, closed 1 attempt. Its row has dealt with the failure. The card was declined."
     assert f"{declined} {closed}" in page
     assert f"{paid} Succeeded 2 attempts. -" in page
-    assert f"Refund {refunded} Succeeded 1 attempt. -" in page
+    assert f"Refund {refunded} Succeeded 1 attempt. It undoes “Work”, which was no longer" in page
     job = Job.objects.get(object_id=paid.pk)
     assert "Last error: From an earlier attempt" in text(admin_client.get(url(job)))
+
+
+def test_a_charge_that_is_declined_after_a_lost_answer_still_says_so(
+    admin_client, shop, trouble, clock
+):
+    trouble.insert(0, TimeoutError())
+    shop.objects.create().send("pay")
+    clock.advance(0)
+    del trouble[0]
+    clock.advance(60)
+    trouble.clear()
+    retry_job(Job.objects.get())
+    clock.advance(0)
+    undone = "“Work” failed. This undoes whatever it may have done. The card was declined."
+    assert f"Succeeded 1 attempt. {undone}" in text(admin_client.get(JOBS, {"show": "all"}))
 
 
 def test_an_overdue_job_blames_the_workers_and_outlasts_a_retry(admin_client, clock, lag):
