@@ -74,11 +74,13 @@ class Panel:
         """A part with a key is sent again only when that has changed."""
         value, version = self.handle.value, str(self.handle.version)
         offers = [f"{offer.button.name} {offer.blocked} {offer.is_in_use}" for offer in self.offers]
+        # The timeline says what came of a retry, and a job can end or fail without a step.
+        jobs = sorted(f"{job.id} {job.status == job.Status.FAILED}" for job in self.work.jobs)
         return {
             "seen": version,
             "offers": digest(value, *offers)[:12],
             "chart": digest(value)[:12],
-            "timeline": digest(version, self.query.urlencode())[:12],
+            "timeline": digest(version, self.query.urlencode(), *jobs)[:12],
         }
 
     def outdated(self, held: Mapping[str, str]) -> set[str]:

@@ -10,6 +10,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_statekit import Every, State, To
+from django_statekit.models import retry_job
 from tests.charts.helpers import chart
 
 from .models import Document, Order
@@ -55,6 +56,14 @@ def test_a_poll_sends_only_what_has_changed(admin_client, clock):
     assert parts(moved) == {"seen", "offers", "chart", "timeline"}
     assert (buttons(moved), inputs(moved)["state:version"]) == (["state:statekit.force:"], ["2"])
     assert "older values" not in text(moved)
+
+
+def test_a_poll_says_what_came_of_a_retry(admin_client, failed_job, clock):
+    retry_job(failed_job)
+    order = Order.objects.get()
+    page = admin_client.get(url(order))
+    clock.advance(600)
+    assert "It failed again." in text(poll(admin_client, order, page))
 
 
 def test_a_poll_follows_a_guard_without_a_step(admin_client):
