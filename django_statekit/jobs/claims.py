@@ -100,10 +100,6 @@ class Claimer:
                 break  # These attempts have begun, so they must reach the caller.
         return claimed
 
-    def claim_one(self, job_id: UUID) -> Claim | None:
-        self._claim_alone(job_id, 1, claimed := Claimed())
-        return claimed.calls[0] if claimed.calls else None
-
     def _claim_alone(self, job_id: UUID, count: int, claimed: Claimed) -> None:
         lock = partial(select_sql.select, self.db, Job, Job._meta.pk, [job_id], "skip")
         try:
