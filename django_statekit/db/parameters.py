@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from django_statekit.columns import ValueField
 from django_statekit.tables import Job
 
-# The first stands in the SQL as it is.
+# The forms that a column's values take. `ONE` is also its own placeholder in the SQL.
 ONE, ARRAY, SCALARS, DOCUMENTS = "%s", "array", "scalars", "documents"
 
 # Fields that hand values of one type to the driver unchanged, and so need not be asked.

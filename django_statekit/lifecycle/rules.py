@@ -22,7 +22,7 @@ from .redaction import error_payload, error_text, without_secrets
 STEP_RETRY = Retry(attempts=10, backoff=Exponential(1, cap=300))
 # While a step runs, its locks keep other workers away. This covers only the time until it has them.
 STEP_LEASE = timedelta(seconds=5)
-# For a step that no savepoint can undo. It harms its neighbours, and any `send` that fires it.
+# Few tries for a step that no savepoint can undo: it fails its batch, and any `send` that fires it.
 STEP_STRIKES = 3
 
 

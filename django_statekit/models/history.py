@@ -49,7 +49,7 @@ def state_of_each_row_at(bound: BoundMachine, moment: Any) -> Subquery:
 
 class _Digits(Cast):
     def as_mysql(self, compiler: Any, connection: Any, **extra: Any) -> Any:
-        # A cast has the connection's collation, which may clash with the column's. This yields.
+        # A cast has the connection's collation, which may clash. CONCAT takes the column's.
         return self.as_sql(compiler, connection, template="CONCAT(%(expressions)s)")
 
 

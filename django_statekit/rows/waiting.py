@@ -38,7 +38,8 @@ class Watch:
         self.object_id, self.run = bound.object_id(instance), data.get("run")
         self.version = data.get("version", 0)
         value = getattr(instance, bound.field.attname)
-        # The row's mark at the last look. An instance that is not there yet saves the first.
+        # The row's state, version and stamp at the last look. Unless the instance is already in a
+        # wanted state, its own will do for the first.
         self.seen: Any = [] if self._wanted_in(value) else [value, self.version, data.get(STAMP)]
         self.stored: Model | None = None
         self.found: str | None = None
