@@ -1,4 +1,4 @@
-"""All that the admin, REST and sockets use of rows and jobs, beyond `models`."""
+"""All that pages, REST and sockets use of rows and jobs, beyond `models`."""
 
 from .db import clock
 from .db.querysets import all_rows, chunks, for_writing, key_chunks, write_database
@@ -17,7 +17,6 @@ from .jobs.sweeps import last_heartbeat
 from .lifecycle.steps import DISCARDED
 from .maintenance.doctor import stuck
 from .rows import access
-from .rows.access import public_events
 from .rows.assignments import assigned_events, assigned_to
 from .rows.bound_machine import (
     BoundMachine,
@@ -70,7 +69,6 @@ __all__ = [
     "outside_transaction",
     "own_data",
     "paused_names",
-    "public_events",
     "relation_of",
     "retry_job",
     "run_of",

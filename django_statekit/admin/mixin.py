@@ -18,10 +18,10 @@ from django.utils.translation import gettext as _
 
 from django_statekit.facade import (
     BoundMachine,
+    access,
     assigned_events,
     machine_of,
     machines_of,
-    public_events,
 )
 from django_statekit.models import Handle
 
@@ -50,7 +50,7 @@ class StateMachineAdminMixin(MergeEditsMixin, BulkActionsMixin, CappedCountMixin
         if self.actions is None:
             return
         for bound in self._machines:
-            for event in public_events(bound.machine):
+            for event in access.public_events(bound.machine):
                 action = SendAction(model, bound, event)
                 self.actions = [*self.actions, action]
                 allowed = partial(may_send_in_bulk, self, bound.machine, event)

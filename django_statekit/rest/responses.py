@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from django_statekit.charts.errors import Stranded
 from django_statekit.charts.nodes import Kind, owner_of
-from django_statekit.facade import machine_of, public_events
+from django_statekit.facade import access, machine_of
 from django_statekit.machine import Machine
 from django_statekit.models import Handle
 from django_statekit.presentation import (
@@ -165,13 +165,13 @@ def chart(machine: Machine) -> ChartBody:
             for node in machine.chart.nodes.values()
             if node.parent
         ],
-        "events": [event(machine, name) for name in public_events(machine)],
+        "events": [event(machine, name) for name in access.public_events(machine)],
         "transitions": list(_transitions(machine)),
     }
 
 
 def _transitions(machine: Machine) -> Iterator[ChartTransition]:
-    nodes, public = machine.chart.nodes.values(), public_events(machine)
+    nodes, public = machine.chart.nodes.values(), access.public_events(machine)
     triggers: dict[str, Trigger] = {node.done_event: "done" for node in nodes}
     for timer in machine.chart.timers.values():
         triggers[timer.event] = "timer"

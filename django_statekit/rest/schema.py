@@ -14,7 +14,7 @@ from drf_spectacular.utils import OpenApiParameter
 from pydantic import TypeAdapter
 
 from django_statekit.charts.errors import EventRefused
-from django_statekit.facade import REASON_LENGTH, BoundMachine, assigned_events, public_events
+from django_statekit.facade import REASON_LENGTH, BoundMachine, access, assigned_events
 from django_statekit.presentation import payload_schema
 
 from . import parsing, responses
@@ -166,7 +166,7 @@ class _Operations(AutoSchema):
     def _by_event(self, generic: Json, components: Json) -> dict[str, Json]:
         owners: dict[str, list[BoundMachine]] = {}
         for bound in self._machines().values():
-            for event in public_events(bound.machine):
+            for event in access.public_events(bound.machine):
                 owners.setdefault(event, []).append(bound)
         is_bulk = self.view.action == "machine_send_many"
         stem = generic["operationId"].removesuffix("_create") + ("_bulk" if is_bulk else "")
