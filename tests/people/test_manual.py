@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.maintenance.project import DOCS, block, new_project
+from tests.migrating.project import DOCS, block, new_project
 
 SETTINGS = """
 INSTALLED_APPS += ["django.contrib.auth", "django.contrib.contenttypes", "django.contrib.sessions"]
