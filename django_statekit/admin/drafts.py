@@ -7,7 +7,7 @@ from django.http import HttpRequest, QueryDict
 from django_statekit.facade import machines_of
 
 from .buttons import Button, buttons_of
-from .shown import inputs_showing
+from .page_record import inputs_showing
 
 _KEPT = "statekit_drafts"
 

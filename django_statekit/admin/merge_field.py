@@ -13,7 +13,7 @@ from django.utils.translation import gettext as _
 
 from django_statekit.facade import field_pairs
 
-from .shown import Inputs, PageRecord, PostedRow, ShownField, inner_widget, inputs_showing
+from .page_record import Inputs, PageRecord, PostedRow, ShownField, inner_widget, inputs_showing
 
 
 class _LeftBlank(str):

@@ -15,7 +15,15 @@ from django.utils.translation import gettext as _
 from django_statekit.facade import all_rows
 
 from .merge_field import FieldMerge, as_text
-from .shown import NEW, PageRecord, PostedRow, ShownForms, input_pattern, posted_record, posted_rows
+from .page_record import (
+    NEW,
+    PageRecord,
+    PostedRow,
+    ShownForms,
+    input_pattern,
+    posted_record,
+    posted_rows,
+)
 
 
 class Conflict(NamedTuple):

@@ -26,7 +26,7 @@ from django_statekit.facade import (
 from django_statekit.models import Handle
 
 from . import drafts, pages, states
-from .assigned import AssignedFilter
+from .assigned_filter import AssignedFilter
 from .bulk import BulkActionsMixin
 from .buttons import may_send_in_bulk
 from .counting import CappedCountMixin

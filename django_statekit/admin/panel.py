@@ -22,7 +22,7 @@ from django_statekit.tables import Job
 from . import force, formatting, states
 from .buttons import Button, buttons_of
 from .pending import PendingList
-from .seen import Seen, fields_differ, has_news
+from .stale_buttons import Seen, fields_differ, has_news
 from .timeline import TimelineStep, Wording, page_parameter, timeline
 
 POLL = "_statekit_poll"

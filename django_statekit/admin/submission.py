@@ -32,7 +32,7 @@ from .buttons import Button, buttons_of
 from .drafts import drafted, keep
 from .editing import Editing
 from .pages import back_to_row
-from .seen import Seen
+from .stale_buttons import Seen
 
 PRESSED = "_statekit"
 _EDITABLE = "_statekit_editable"

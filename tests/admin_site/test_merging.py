@@ -371,7 +371,7 @@ def test_a_post_without_a_record_is_plain_django(admin_client):
 def test_the_record_reveals_nothing_and_cannot_be_altered(admin_client, contract):
     page = admin_client.get(url(contract))
     data, again = inputs(page), load(admin_client, contract)
-    signer = signing.Signer(salt="django_statekit.admin.shown")
+    signer = signing.Signer(salt="django_statekit.admin.page_record")
     first, second = (signer.unsign_object(each[RECORD][0])[1][""][2] for each in (data, again))
     assert "hunter2" not in page.text + str(first)
     assert first[str(contract.pk)]["pin"] != second[str(contract.pk)]["pin"]

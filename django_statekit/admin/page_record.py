@@ -19,7 +19,7 @@ from django.utils.crypto import get_random_string, salted_hmac
 
 RECORD = "_statekit_shown"
 NEW = ""  # the key of a row that is not stored yet
-_SALT = "django_statekit.admin.shown"
+_SALT = "django_statekit.admin.page_record"
 _MOST_FORMS = 10_000
 
 # The texts of one field's inputs, by what each adds to the field's name: "", or "_0" and "_1".
