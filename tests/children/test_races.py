@@ -13,6 +13,7 @@ from django_statekit.jobs import inline_worker
 from django_statekit.lifecycle.rules import STEP_LEASE
 from django_statekit.models import Job
 from django_statekit.rows import joins
+from faults.processes import wait_until
 from tests.children.models import Parcel, Truck
 from tests.helpers import events, fresh
 
@@ -49,7 +50,9 @@ def interleave(together, held, meanwhile):
 
 
 def assert_fired_once(truck):
-    work()
+    # A step whose row was busy is handed back for a moment. A join that missed its notice waits.
+    pending = Job.objects.filter(status=Job.Status.PENDING)
+    wait_until(lambda: not (work() or pending.exists()), "the pending jobs to be run")
     assert events(truck) == ["create", "ship", "result"]
 
 
