@@ -30,9 +30,15 @@ class Order(StateMachineMixin, models.Model):
 """
 FILL = "for _ in range({}): Order.objects.bulk_create(Order() for _ in range({}))"
 FITTING = """
-    SELECT COUNT(*) FROM shop_order, django_statekit_job AS job
-    WHERE job.object_id = shop_order.id::text AND job.name = %s
-    AND state_data -> 'timers' ? job.name AND state_data -> 'context' ? %s
+    SELECT (SELECT COUNT(*) FROM django_statekit_job WHERE name = %(timer)s), COUNT(*)
+    FROM shop_order WHERE state_data -> 'timers' ? %(timer)s AND state_data -> 'context' ? %(key)s
+"""
+# The kernel's usual figure for a child's peak memory starts from its parent's.
+MANAGE = """
+import re, sys, time
+from django.core.management import execute_from_command_line
+execute_from_command_line()
+print(time.process_time(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 EDITS = {
     "a new duration": {"days": 8},
@@ -49,13 +55,10 @@ def manage(folder, *arguments, answers=""):
         "DJANGO_SETTINGS_MODULE": "shop_settings",
         "PYTHONPATH": f"{folder}{os.pathsep}{Path(__file__).parents[1]}",
     }
-    command, started = [sys.executable, "-B", "-m", "django", *arguments], time.perf_counter()
-    process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
-    with process.stdin:
-        process.stdin.write(answers.encode())
-    _, process.returncode, usage = os.wait4(process.pid, 0)
-    require(process.returncode == 0, f"{arguments[0]} failed.")
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    command, started = [sys.executable, "-B", "-c", MANAGE, *arguments], time.perf_counter()
+    said = subprocess.check_output(command, env=env, input=answers, text=True)
+    cpu, memory = map(float, said.split()[-2:])
+    return time.perf_counter() - started, cpu, memory / 1024
 
 
 def measure(folder, rows):
@@ -75,8 +78,8 @@ def measure(folder, rows):
         manage(folder, "makemigrations", answers="y\n")
         seconds, cpu, memory = manage(folder, "migrate")
         with connection.cursor() as cursor:
-            cursor.execute(FITTING, ["{state}|after {days}d".format(**chart), chart["key"]])
-            require(cursor.fetchone()[0] == rows, "Some rows do not fit.")
+            cursor.execute(FITTING, chart | {"timer": "{state}|after {days}d".format(**chart)})
+            require(cursor.fetchone() == (rows, rows), "Some rows do not fit.")
         rate = f", {rows / seconds:,.0f} rows a second" if edit else ""
         took = f"{seconds:.1f} s ({cpu:.1f} s of CPU){rate}, peak memory {memory:.0f} MiB"
         print(f"migrate, {rows:,} rows, {name}: {took}", flush=True)

@@ -1,6 +1,7 @@
 """Dotted paths, of states and of fields."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 
@@ -12,6 +13,12 @@ def path_prefixes(path: str) -> list[str]:
     """The paths from a top-level state down to this one."""
     parts = path.split(".")
     return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+@lru_cache(maxsize=1024)
+def active_paths(value: str) -> frozenset[str]:
+    """The states that a stored value names, and all that hold them."""
+    return frozenset({"", *(path for leaf in value.split("|") for path in path_prefixes(leaf))})
 
 
 def entered_key(path: str) -> str:

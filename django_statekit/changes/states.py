@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from django_statekit.charts.nodes import work_name
 
 from .base import Change, Data
 from .outline import Outline, is_named
-from .paths import entered_key, is_within, path_prefixes, rekeyed
+from .paths import active_paths, entered_key, is_within, path_prefixes, rekeyed
 from .work import with_work_renamed
 
 
@@ -28,7 +29,16 @@ class MoveState(Change):
     def affects(self, value: str) -> bool:
         return self.value(value) != value
 
+    @cached_property
+    def _paths(self) -> dict[str, str]:
+        return {}
+
     def path(self, path: str) -> str:
+        if path not in self._paths:
+            self._paths[path] = self._moved(path)
+        return self._paths[path]
+
+    def _moved(self, path: str) -> str:
         is_moved_already = is_within(self.new, self.old) and is_within(path, self.new)
         if is_moved_already or not is_within(path, self.old):
             return path
@@ -80,9 +90,10 @@ class MoveState(Change):
 
     def _entered(self, entered: dict[str, float], value: str) -> dict[str, float]:
         times = rekeyed(entered, lambda key: entered_key(self.path(key[1:])))
-        if (since := times.get(entered_key(self.new))) is not None:
+        since = times.get(entered_key(self.new))
+        if since is not None and "." in self.new:
             times = dict.fromkeys(map(entered_key, path_prefixes(self.new)), since) | times
-        active = {"", *(path for leaf in value.split("|") for path in path_prefixes(leaf))}
+        active = active_paths(value)
         return {key: at for key, at in times.items() if key[1:] in active}
 
 

@@ -28,6 +28,7 @@ from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.rows.write_step import fit_to_chart, release_deferred
 from django_statekit.tables import Entry, FittedChart, Job
 
+from .fixed_timers import fit_fixed_timers, needs_only_fixed_timers
 from .rewriting import Progress, StoredMachine, cancel_job, unfinished_jobs
 
 WATCH = timedelta(days=1)  # how long after the last sign of old code the sweep looks for more
@@ -66,7 +67,7 @@ class Fitter:
 
     def fit(self, rows: Iterable[tuple[Any, str | None, Data | None]]) -> None:
         log, behind, unfit = self.bound.changes, {}, defaultdict(list)
-        self._starting, self._calls = set(), {}
+        self._starting, self._calls, quick = set(), {}, []
         for key, stored_value, stored_data in rows:
             try:
                 value, data = log.row(stored_value or "", stored_data or {})
@@ -75,7 +76,11 @@ class Fitter:
                 continue
             if stored_data and data is not stored_data:
                 behind[key] = stored_data.get("jobs", {}).values()
-            if self._needs_fit(value, data):
+            if not self._needs_fit(value, data):
+                continue
+            if needs_only_fixed_timers(self.bound, key, value, data):
+                quick.append(key)
+            else:
                 unfit[data.get("model", "")].append(key)
             if data.get(TO_START):
                 self._starting.add(key)
@@ -83,7 +88,16 @@ class Fitter:
         for ids in chunks([job_id for own in behind.values() for job_id in own]):
             jobs = unfinished_jobs(self.stored.db).filter(id__in=ids)
             self.stored.rewrite_jobs(jobs, self._convert_job)
-        done = set(behind)
+        done, now = set(behind), clock.estimate(self.stored.db)
+
+        def fit_timers(writes: PendingWrites, key: Any, value: str, data: Data) -> tuple[str, Data]:
+            if not needs_only_fixed_timers(self.bound, key, value, data):
+                unfit[data.get("model", "")].append(key)  # It has taken a step meanwhile.
+                return value, data
+            done.add(key)
+            return value, fit_fixed_timers(writes, self.bound, data, self._is_dropped, now)
+
+        self.stored.edit_rows(quick, fit_timers)
         for label, keys in unfit.items():
             model = self.bound.subclass(label)
             batch = Batch(self.stored.db, self.bound, model, self._fit_row, self._read_calls)

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
+from uuid import UUID
 
 from django.db import connections, router, transaction
 from django.db.models import CharField, Count, Field, Func, Model, Q, QuerySet
@@ -18,7 +19,7 @@ from django_statekit.changes.history import NO_HISTORY, ChartHistory
 from django_statekit.changes.log import APPLIED, applied_to, convert_row, marked
 from django_statekit.changes.states import MoveState
 from django_statekit.db import select_sql
-from django_statekit.db.querysets import all_rows, chunks, pages
+from django_statekit.db.querysets import all_rows, among, chunks, pages
 from django_statekit.lifecycle import rules
 from django_statekit.rows import job_changes
 from django_statekit.rows.job_conversion import chart_of
@@ -29,6 +30,7 @@ from django_statekit.tables import Entry, Job, RenamedState
 from .history_names import note_rename
 
 Progress = Callable[[str], object]
+RowEdit = Callable[[PendingWrites, Any, str, Data], tuple[str, Data]]
 RowFunction = Callable[[str, Data], tuple[str, Data]]
 
 
@@ -120,39 +122,84 @@ class StoredMachine:
         own = Q(machine=self.label) if self.has_rows else Q()
         return unfinished_jobs(self.db).filter(own | Q(kind=Job.Kind.MESSAGE))
 
-    def rewrite_rows(self, keys: Sequence[Any], convert: RowFunction) -> int:
-        """Returns how many it changed."""
-        changed = 0
+    def rewrite_rows(self, keys: Sequence[Any], convert: RowFunction) -> None:
+        self.edit_rows(keys, lambda writes, key, value, data: convert(value, data))
+
+    def edit_rows(self, keys: Sequence[Any], edit: RowEdit) -> None:
+        """`edit` returns the row's state and data: the same objects if they are to stay."""
+
+        def write(writes: PendingWrites, key: Any, old_value: Any, old_data: Any) -> None:
+            old_value, old_data = old_value or "", old_data or {}
+            try:
+                value, data = edit(writes, key, old_value, old_data)
+            except Exception as error:
+                error.add_note(f"While converting {self.label} {key}.")
+                raise
+            columns: dict[str, Any] = {} if value == old_value else {self.field.name: value}
+            if data and (columns or data is not old_data):
+                columns[self.data.name] = data | {STAMP: new_stamp()}
+            if columns:
+                writes.change(self.model, key, columns)
+
+        self._each_locked(self.rows, keys, [self.field.attname, self.data.attname], write)
+
+    def _each_locked(
+        self,
+        rows: QuerySet[Any],
+        keys: Sequence[Any],
+        columns: Sequence[str],
+        work: Callable[..., None],
+        skip_locked: bool = False,
+    ) -> None:
+        """Calls `work` with the pending writes, each row's key and its columns."""
+        features, pk = connections[self.db].features, rows.model._meta.pk
+        locked = rows.order_by(pk.attname).select_for_update(
+            skip_locked=skip_locked and features.has_select_for_update_skip_locked,
+            no_key=features.has_select_for_no_key_update,
+        )
         for chunk in chunks(keys):
             with transaction.atomic(using=self.db):
+                select_sql.lock_database(self.db, rows.model)
                 writes = PendingWrites(self.db)
-                for row in select_sql.select(self.db, self.model, self.pk, chunk, "wait")[0]:
-                    if columns := self._converted(row, convert):
-                        writes.change(self.model, row.pk, columns)
-                        changed += 1
+                for found in among(locked, pk, chunk).values_list(pk.attname, *columns):
+                    work(writes, *found)
                 writes.flush()
-        return changed
-
-    def _converted(self, row: Model, convert: RowFunction) -> dict[str, Any]:
-        old_value, old_data = getattr(row, self.field.attname), getattr(row, self.data.attname)
-        try:
-            value, data = convert(old_value or "", old_data or {})
-        except Exception as error:
-            error.add_note(f"While converting {self.label} {row.pk}.")
-            raise
-        columns: dict[str, Any] = {} if value == (old_value or "") else {self.field.name: value}
-        if data and (columns or data is not old_data):
-            columns[self.data.name] = data | {STAMP: new_stamp()}
-        return columns
 
     def rewrite_jobs(
         self, jobs: QuerySet[Job], change: Callable[[PendingWrites, Job, datetime], object]
     ) -> None:
+        def rewrite(ids: Sequence[UUID], lock: select_sql.Lock) -> set[UUID]:
+            with job_changes.locked_jobs(self.db, ids, lock) as (writes, locked, now):
+                for job in locked:
+                    change(writes, job, now)
+            return {job.id for job in locked}
+
         for page in self.read("converting jobs", [jobs] if self.has_jobs else []):
             for ids in chunks([job_id for (job_id,) in page]):
-                with job_changes.locked_jobs(self.db, ids, "wait") as (writes, locked, now):
-                    for job in locked:
-                        change(writes, job, now)
+                # Waiting for one job while holding others could deadlock with a batch of steps.
+                for busy in set(ids) - rewrite(ids, "skip"):
+                    rewrite([busy], "wait")
+
+    def _rename_timers(self, name: str, convert: Callable[[StoredJob], StoredJob]) -> None:
+        """Most jobs are timers that are alike, and need no instance. It leaves any that is busy."""
+        timers = all_rows(Job, self.db).filter(
+            machine=self.label, kind=Job.Kind.TIMER, status=Job.Status.PENDING, name=name
+        )
+
+        @cache
+        def columns(stored_name: str, mark: str) -> dict[str, Any]:
+            job = convert(StoredJob(Job.Kind.TIMER, stored_name, {APPLIED: mark} if mark else {}))
+            return {"name": job.name, "data": job.data}
+
+        def write(writes: PendingWrites, job_id: UUID, stored_name: str, data: Data) -> None:
+            if data.keys() <= {APPLIED}:
+                writes.change(Job, job_id, columns(stored_name, data.get(APPLIED, "")))
+
+        for page in self.read("converting timers", [timers]):
+            ids = [job_id for (job_id,) in page]
+            self._each_locked(
+                all_rows(Job, self.db), ids, ["name", "data"], write, skip_locked=True
+            )
 
     def apply(self, change: Change, history: ChartHistory = NO_HISTORY) -> None:
         """`history` ends with the change, unless it is too early for rows to keep a record."""
@@ -219,6 +266,8 @@ class StoredMachine:
             jobs = self.jobs()
             names = self._count(jobs.exclude(kind=Job.Kind.MESSAGE), "name")
             touched = [n for n in names if change.work_name(n) != n or change.cancels(n)]
+            for name in touched:
+                self._rename_timers(name, job)
             for chunk in chunks(touched):
                 self.rewrite_jobs(jobs.filter(name__in=chunk), convert_job)
         # If the table is missing, the migration that makes it catches up.

@@ -7,7 +7,7 @@ from django_statekit import operations as ops
 from django_statekit.changes.base import Change
 from django_statekit.changes.log import convert_row
 from django_statekit.changes.outline import Outline, is_named
-from django_statekit.changes.paths import is_within, path_prefixes
+from django_statekit.changes.paths import active_paths, is_within, path_prefixes
 from django_statekit.changes.work import TO_START
 from django_statekit.charts.nodes import Invocation, owner_of
 from django_statekit.machine import Machine
@@ -20,8 +20,7 @@ def gained_invocations(
     machine: Machine, before: Outline, changes: Sequence[Change], value: str
 ) -> list[Invocation]:
     """Those that a row stored with this value has never started, and no change provides for."""
-    active = {"", *(path for leaf in value.split("|") for path in path_prefixes(leaf))}
-    had = {name: None for name in before.invocations() if owner_of(name) in active}
+    had = {name: None for name in before.invocations() if owner_of(name) in active_paths(value)}
     value, data = convert_row(changes, value, {"invocations": had})
     configuration = machine.configurations.parse(value)
     if configuration is None or configuration.done:

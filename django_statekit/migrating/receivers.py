@@ -51,10 +51,11 @@ class _MigrateRun:
         if self.verbosity:
             self.stdout.write(text)
 
-    def progress(self, text: str) -> None:
+    def progress(self, text: str, is_mid_line: bool = False) -> None:
         if self.verbosity and time.monotonic() - self.shown_at >= _PROGRESS_SECONDS:
             self.shown_at = time.monotonic()
-            self.stdout.write(f"\n    {text}", ending="")
+            line = f"\n    {text}" if is_mid_line else f"  {text}\n"
+            self.stdout.write(line, ending="")
             self.stdout.flush()
 
     @cached_property
@@ -93,7 +94,7 @@ def before_migrate(using: str, verbosity: int, apps: Any = None, **kwargs: Any) 
         follow_renames(migration)
         for operation in migration.operations:
             if isinstance(operation, StatekitOperation):
-                operation.progress = run.progress
+                operation.progress = partial(run.progress, is_mid_line=True)
 
 
 def _plan_problems(run: _MigrateRun, plan: MigrationPlan) -> Iterator[tuple[str, Diagnosis]]:
@@ -176,11 +177,9 @@ def _fit(run: _MigrateRun, bound: BoundMachine) -> None:
     # The migrations were started afresh, or the model has moved. Old code is not the cause.
     if forgotten and not run.rest.lacks_files(bound.model._meta.app_label):
         StoredMachine(run.db, bound.field, run.progress).mark(set(), forgotten)
-    shown_at = run.shown_at
     fitter = fitting.fit_machine(run.db, bound, run.started, run.progress)
     if fitter.fitted:
-        start = "" if shown_at == run.shown_at else "\n"
-        run.say(f"{start}  Fitted rows of {bound.label} to its chart: {fitter.fitted:,}.")
+        run.say(f"  Fitted rows of {bound.label} to its chart: {fitter.fitted:,}.")
     for key, error in fitter.errors.items():
         log_error(f"Could not fit {bound.label} {key}", error)
     for key, error in fitter.errors.items():

@@ -84,6 +84,26 @@ def restore_job(
     return job
 
 
+def new_timer_job(
+    db: str, bound: BoundMachine, data: dict[str, Any], name: str, due: datetime, now: datetime
+) -> Job:
+    """For a row that is locked but not loaded. `data` is its data column."""
+    values = {
+        "id": new_id(),
+        "machine": bound.label,
+        "object_id": data["row"],
+        "run": data["run"],
+        "model": data.get("model", ""),
+        "kind": Job.Kind.TIMER.value,
+        "name": name,
+        "lane": Job.Lane.STEPS.value,
+        "due_at": due,
+        "created_at": now,
+        "data": {APPLIED: bound.changes.mark} if bound.changes.mark else {},
+    }
+    return Job.build(db, _DEFAULTS | values)
+
+
 def new_notice(db: str, parent: BoundMachine, object_id: str, name: str, now: datetime) -> Job:
     """Its run is empty, since the child has not read its parent."""
     values = {

@@ -38,7 +38,9 @@ def test_migrate_reads_only_the_rows_that_it_has_to(shop):
     reads = [sql for sql in shop.run(ROW_QUERIES) if "GROUP BY" not in sql]
     assert reads
     for sql in reads:
-        assert any(part in sql for part in ("IN ('review')", "IN ('approval')", '"id" = 2'))
+        assert any(
+            part in sql for part in ("IN ('review')", "IN ('approval')", '"id" IN (2)', "UNNEST")
+        )
 
 
 def test_an_interrupted_migration_goes_on_where_it_stopped(shop):
@@ -71,6 +73,24 @@ def test_an_interrupted_migration_goes_on_where_it_stopped(shop):
     assert shop.value(CONTEXTS) == [{"failures": 2}] * 500 + [{"failures": 1}] * 100
     shop.manage("migrate")
     assert shop.value(CONTEXTS) == [{"failures": 2}] * 600
+
+
+def test_progress_is_shown_on_lines_of_its_own(shop):
+    shop.deploy(named("review"))
+    shop.run("Order.objects.create(state='review')")
+    shop.edit(named("approval"))
+    shop.manage("makemigrations", answers="y\n")
+    said = shop.run("""
+        from django.core.management import call_command
+        from django_statekit.migrating import receivers
+        receivers._PROGRESS_SECONDS = 0
+        call_command("migrate")
+    """)
+    assert said[-3:] == [
+        "    shop.order.state: converting rows, 1 so far",
+        "    shop.order.state: converting timers, 1 so far OK",
+        "  shop.order.state: fitting rows, 1 so far",
+    ]
 
 
 def test_a_faked_conversion_is_never_applied(shop):
