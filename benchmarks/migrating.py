@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from django.db import connection
 
-from .harness import analyze, empty_tables, require, scaled
+from .harness import analyze, require, scaled
 
 SETTINGS = """
 from benchmarks.settings import DATABASES
@@ -28,7 +28,18 @@ states = {{"{state}": State(after={{timedelta(days={days}): "expired"}}), "expir
 class Order(StateMachineMixin, models.Model):
     state = StateField(Machine("order", initial="{state}", context={{"{key}": 0}}, states=states))
 """
-FILL = "for _ in range({}): Order.objects.bulk_create(Order() for _ in range({}))"
+# Copies of one real row and its timer, since creating a million would take minutes.
+FILL = """
+    INSERT INTO shop_order (id, state, state_data)
+    SELECT n, state, state_data || jsonb_build_object(
+        'row', n::text, 'jobs', jsonb_build_object('review|after 7d', lpad(n::text, 32, '0'))
+    ) FROM shop_order, generate_series(2, {rows}) AS n;
+    INSERT INTO django_statekit_job
+    SELECT made.* FROM django_statekit_job AS job, generate_series(2, {rows}) AS n,
+    jsonb_populate_record(
+        job, jsonb_build_object('id', lpad(n::text, 32, '0'), 'object_id', n::text)
+    ) AS made
+"""
 FITTING = """
     SELECT (SELECT COUNT(*) FROM django_statekit_job WHERE name = %(timer)s), COUNT(*)
     FROM shop_order WHERE state_data -> 'timers' ? %(timer)s AND state_data -> 'context' ? %(key)s
@@ -70,7 +81,9 @@ def measure(folder, rows):
     (folder / "shop/models.py").write_text(MODELS.format(**chart))
     manage(folder, "makemigrations")
     manage(folder, "migrate")
-    manage(folder, "shell", "-c", FILL.format(100, rows // 100))
+    manage(folder, "shell", "-c", "Order.objects.create()")
+    with connection.cursor() as cursor:
+        cursor.execute(FILL.format(rows=rows))
     for name, edit in EDITS.items():
         analyze()
         chart |= edit
@@ -83,13 +96,11 @@ def measure(folder, rows):
         rate = f", {rows / seconds:,.0f} rows a second" if edit else ""
         took = f"{seconds:.1f} s ({cpu:.1f} s of CPU){rate}, peak memory {memory:.0f} MiB"
         print(f"migrate, {rows:,} rows, {name}: {took}", flush=True)
-    empty_tables()
-    manage(folder, "migrate", "shop", "zero")
 
 
 def edits(rows=100_000):
     with TemporaryDirectory() as folder:
-        measure(Path(folder), scaled(rows // 100) * 100)
+        measure(Path(folder), scaled(rows))
 
 
 def edits_to_a_million():

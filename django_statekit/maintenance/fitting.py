@@ -8,8 +8,10 @@ from typing import Any
 
 from django.db import transaction
 
-from django_statekit.changes.base import Data
+from django_statekit.changes.base import Change, Data
 from django_statekit.changes.log import APPLIED
+from django_statekit.changes.paths import rekeyed
+from django_statekit.changes.states import MoveState
 from django_statekit.changes.work import TO_START
 from django_statekit.charts import adopt_and_force, storage
 from django_statekit.charts.errors import Stranded
@@ -189,22 +191,16 @@ def fit_machine(db: str, bound: BoundMachine, since: datetime, progress: Progres
     stored, details = StoredMachine(db, bound.field, progress), chart_details(bound)
     changes = bound.changes.missing(chart.details)
     states, before = details["states"], chart.details.get("states", {})
-    changed = {path for path in states if states[path] != before.get(path)}
-    changed -= {path for path in states.keys() - before.keys() if not states[path][1]}
+    changed = _changed_states(before, changes, states)
     timers = {*chart.retired, *(name for _, timers, _ in before.values() for name in timers)}
-    moved: set[str] = set()
     for change in changes:
         timers |= set(map(change.work_name, timers))
-        moved = set(map(change.path, moved))
-        if change.state_to_fit is not None:
-            moved.add(change.state_to_fit)
-    changed |= moved
 
     fitter = Fitter(stored, bound)
     rows = stored.rows_where(lambda value: _is_affected(bound, changed, value))
     for page in stored.read("fitting rows", rows, *fitter.columns):
         fitter.fit(page)
-        if moved:
+        if changes:
             _tell_parents(db, bound, page)
     if fitter.errors:
         return fitter
@@ -219,6 +215,26 @@ def fit_machine(db: str, bound: BoundMachine, since: datetime, progress: Progres
     chart.details, chart.retired = details, sorted(timers - bound.machine.chart.timers.keys())
     chart.save(update_fields=["details", "retired", "watched", "watch_from", "watch_until"])
     return fitter
+
+
+def _changed_states(before: Data, changes: Sequence[Change], states: Data) -> set[str]:
+    """Those whose rows may not fit. A state that was only renamed is not among them."""
+    changed: set[str] = set()
+    for change in changes:
+        changed = set(map(change.path, changed))
+        is_plain_rename = isinstance(change, MoveState) and not (
+            change.merge or change.new in before
+        )
+        if change.state_to_fit is not None and not is_plain_rename:
+            changed.add(change.state_to_fit)
+        before = {
+            path: [kind, rekeyed(timers, change.work_name), deferred]
+            for path, (kind, timers, deferred) in rekeyed(before, change.path).items()
+        }
+    for path, state in states.items():
+        if state != before[path] if path in before else state[1]:
+            changed.add(path)
+    return changed
 
 
 def _tell_parents(db: str, bound: BoundMachine, rows: Sequence[Any]) -> None:

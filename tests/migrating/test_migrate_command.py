@@ -86,10 +86,9 @@ def test_progress_is_shown_on_lines_of_its_own(shop):
         receivers._PROGRESS_SECONDS = 0
         call_command("migrate")
     """)
-    assert said[-3:] == [
+    assert said[-2:] == [
         "    shop.order.state: converting rows, 1 so far",
         "    shop.order.state: converting timers, 1 so far OK",
-        "  shop.order.state: fitting rows, 1 so far",
     ]
 
 
