@@ -60,10 +60,10 @@ class Trial:
         yield from stranded_rows(bound, counts)
         outlines = self.plan.outlines
         if self.plan.changes or any(outline != outlines[-1] for outline in outlines):
-            yield from self._waiting(values)
             yield from self._contexts()
             yield from self._deferred()
             yield from self._jobs()
+            yield from self._waiting(values)
 
     def _outside_outline(self, counts: Counter[str]) -> Iterator[Diagnosis]:
         """For a plan that ends before today's chart."""
