@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from django.db.models import Model, QuerySet
 from django.db.models.signals import post_save, pre_save
 from django.db.models.sql import compiler
+from django.dispatch import Signal
 
 from .patches import is_patched
 from .select_sql import AnyField
@@ -98,6 +99,11 @@ def self_setting_fields(model: type[Model]) -> list[AnyField]:
         for field in model._meta.concrete_fields
         if not type(field).pre_save.__module__.startswith(("django.", "django_statekit."))
     ]
+
+
+def has_receivers(signal: Signal) -> bool:
+    """For any sender. Unlike `has_listeners()`, it takes no lock."""
+    return bool(signal.receivers)
 
 
 def save_observers(model: type[Model]) -> Literal["none", "receivers", "wrappers"]:

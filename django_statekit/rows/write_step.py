@@ -10,6 +10,7 @@ from django_statekit.charts.errors import NeverSettles, Stranded
 from django_statekit.charts.machine import CREATED, DROPPED, TRANSITION
 from django_statekit.charts.snapshot import Result
 from django_statekit.db import select_sql
+from django_statekit.db.save_hooks import has_receivers
 from django_statekit.signals import entry_recorded, post_transition, pre_transition
 from django_statekit.tables import Entry
 
@@ -44,7 +45,7 @@ def _write(row: LockedRow, bound: BoundMachine, result: Result, cause: Cause) ->
     row.writes.add_entry(entry)
     is_transition = not (cause.event in _NO_TRANSITIONS or result.deferred or entry.outcome)
     if is_transition and (
-        pre_transition.receivers or post_transition.receivers or metrics.is_collecting()
+        has_receivers(pre_transition) or has_receivers(post_transition) or metrics.is_collecting()
     ):
         _announce(row, bound, entry)
     elif not is_transition and cause.event not in (CREATED, adopt_and_force.ADOPTED):

@@ -6,6 +6,7 @@ import weakref
 import pytest
 from django.db import connection, connections, models, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.dispatch import Signal
 
 from django_statekit.db import patches, save_hooks, select_sql
 from django_statekit.db.multi_statement import multi_statement
@@ -77,6 +78,13 @@ def test_a_queryset_that_is_marked_for_writing_asks_the_router_so(monkeypatch):
     monkeypatch.setattr(router, "db_for_read", lambda model, **hints: "replica")
     rows = Order.objects.all()
     assert (rows.db, for_writing(rows).db) == ("replica", "default")
+
+
+def test_a_signal_lists_its_receivers():
+    signal = Signal()
+    assert not save_hooks.has_receivers(signal)
+    signal.connect(lambda **_: None, Order, weak=False)
+    assert save_hooks.has_receivers(signal)
 
 
 def test_the_hooks_match_djangos_own_methods():
