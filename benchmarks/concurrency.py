@@ -148,7 +148,7 @@ def sync_calls():
 
 def no_op_calls():
     def calls(concurrency):
-        return scaled(1000 if concurrency == 1 else 4000)
+        return scaled(600 if concurrency == 1 else 3000)
 
     compare("No-op calls", "work", calls, [1, 100], [1, 100])
     show("No-op calls", "fsm and a Celery task", 1, celery_tasks(calls(1)))
@@ -202,8 +202,8 @@ def peak_memory(pid):
 
 
 def backlog_memory():
-    """Each worker runs 2,000 no-op calls of its backlog."""
-    some = scaled(2000)
+    """Each worker runs 1,000 no-op calls of its backlog."""
+    some = scaled(1000)
 
     def measure(who, due, count_done):
         before = count_done()

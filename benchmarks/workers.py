@@ -26,10 +26,11 @@ from .sends import make
 
 
 @contextmanager
-def worker():
+def worker(slots=1):
     command = [sys.executable, "-m", "celery", "-q", "-A", "benchmarks.app.fsm", "worker", "-c2"]
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel=ERROR"]
     environment = os.environ | {
+        "BENCH_CONCURRENCY": str(slots),
         "BENCH_IS_WORKER": "1",
         "C_FORCE_ROOT": "1",
         "PYTHONWARNINGS": "ignore",
@@ -127,16 +128,20 @@ def latency():
     def ours(*pace):
         return sample(Order, lambda order: order.send("work"), *pace)
 
-    burst = (500, 0)
-    with worker():
-        for load, *pace in [("one every 20 ms", 100, 0.02), ("a burst of 500", *burst)]:
+    burst = (scaled(500), 0)
+    for slots, load, *pace in [
+        (1, "one every 20 ms", scaled(100), 0.02),
+        (1, "a burst of 500", *burst),
+        (100, "that burst at concurrency 100", *burst),
+    ]:
+        with worker(slots):
             theirs = partial(sample, FsmOrder, fsm_start, *pace)
             times = interleave({"ours": partial(ours, *pace), "fsm": theirs}, 3)
-            report(f"Latency of a call, {load}", times["ours"], "fsm and a task", times["fsm"])
-    with concurrency.worker("statekit run", 1):
+        report(f"Latency of a call, {load}", times["ours"], "fsm and a task", times["fsm"])
+    with concurrency.worker("statekit run", 100):
         ours(1, 0)
         watched = interleave({"ours": partial(ours, *burst)}, 3)["ours"]
-    report("The same burst through statekit run", watched, "fsm and a task", times["fsm"])
+    report("The same through statekit run", watched, "fsm and a task", times["fsm"])
 
 
 def invocations():
