@@ -39,7 +39,10 @@ class ChangeLog:
     def would_misread(self, data: Data) -> bool:
         """Whether a row or job holds values, and a change that this log lacks has altered such."""
         unknown = {key[0] for key in applied_to(data) - self.changes.keys()}
-        has_payload = "payload" in data or "deferred" in data
+        started_with = (
+            payload is not None for _, payload, _ in data.get("invocations", {}).values()
+        )
+        has_payload = "payload" in data or "deferred" in data or any(started_with)
         return CONTEXT in unknown or (PAYLOAD in unknown and has_payload)
 
     def value(self, value: str) -> str:

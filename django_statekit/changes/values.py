@@ -32,7 +32,17 @@ def _pop(holder: dict[Any, Any], path: str) -> Any:
     return holder.pop(path if path in holder else path.rpartition(".")[2])
 
 
-def _in_deferred(data: Data, convert: Callable[[Data], Data]) -> Data:
+def _in_events(data: Data, convert: Callable[[Data], Data]) -> Data:
+    """A row holds its deferred events, and the event that started each of its calls."""
+
+    def started(event: str, payload: Any, given: Any) -> list[Any]:
+        if payload is None:
+            return [event, payload, given]
+        converted = convert({"event": event, "payload": payload})
+        return [converted["event"], converted["payload"], given]
+
+    if calls := data.get("invocations"):
+        data = data | {"invocations": {name: started(*call) for name, call in calls.items()}}
     return data | {"deferred": list(map(convert, data["deferred"]))} if "deferred" in data else data
 
 
@@ -52,7 +62,7 @@ class _ValueChange(Change):
         return self.event is None
 
     def row(self, value: str, data: Data) -> Data:
-        return _in_deferred(data, self._in_payload) if self.event else self._in_context(data)
+        return _in_events(data, self._in_payload) if self.event else self._in_context(data)
 
     def job(self, job: StoredJob) -> StoredJob:
         if self.event is None:
@@ -152,7 +162,7 @@ class MoveEvent(Change):
         return replace(outline, payloads=payloads)
 
     def row(self, value: str, data: Data) -> Data:
-        return _in_deferred(data, self._renamed)
+        return _in_events(data, self._renamed)
 
     def job(self, job: StoredJob) -> StoredJob:
         if job.kind == "output":

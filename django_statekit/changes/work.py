@@ -7,7 +7,7 @@ from django_statekit.charts.nodes import work_name
 
 from .base import Change, Data
 from .outline import Outline
-from .paths import is_within, rekeyed
+from .paths import active_paths, rekeyed
 
 # In a row's data: invocations that are new to its states, and whether it is to start each.
 TO_START = "to_start"
@@ -24,10 +24,6 @@ def with_work_renamed(data: Data, rename: Callable[[str], str]) -> Data:
     return renamed
 
 
-def _is_in(value: str, state: str) -> bool:
-    return any(is_within(leaf, state) for leaf in value.split("|"))
-
-
 @dataclass(frozen=True)
 class RenameWork(Change):
     part: str  # "timers" or "invocations"
@@ -39,7 +35,7 @@ class RenameWork(Change):
         return RenameWork(self.part, self.state, self.new, self.old)
 
     def affects(self, value: str) -> bool:
-        return _is_in(value, self.state)
+        return self.state in active_paths(value)
 
     def work_name(self, name: str) -> str:
         start = work_name(self.state, "after " if self.part == "timers" else "")
@@ -73,7 +69,7 @@ class StartCalls(Change):
         return CancelCalls(self.state, self.name) if self.rows_in == self.state else Change()
 
     def affects(self, value: str) -> bool:
-        return self.start and _is_in(value, self.rows_in)
+        return self.start and self.rows_in in active_paths(value)
 
     def outline(self, outline: Outline) -> Outline:
         if self.state not in outline.states:
@@ -83,7 +79,7 @@ class StartCalls(Change):
 
     def row(self, value: str, data: Data) -> Data:
         name = work_name(self.state, self.name)
-        if not _is_in(value, self.rows_in) or name in data.get("invocations", ()):
+        if self.rows_in not in active_paths(value) or name in data.get("invocations", ()):
             return data
         return data | {TO_START: data.get(TO_START, {}) | {name: self.start}}
 
@@ -94,7 +90,7 @@ class CancelCalls(Change):
     name: str
 
     def affects(self, value: str) -> bool:
-        return _is_in(value, self.state)
+        return self.state in active_paths(value)
 
     def cancels(self, job_name: str) -> bool:
         return job_name == work_name(self.state, self.name)

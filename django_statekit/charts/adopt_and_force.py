@@ -49,6 +49,8 @@ def fit_snapshot(
     step = Macrostep(machine, snapshot, ADOPTED, None, None, instance, SYSTEM, now)
     work = (*snapshot.timers, *snapshot.invocations)
     obsolete = {name for name in work if owner_of(name) not in configuration.paths}
+    for name in sorted(snapshot.ticks.keys() & drop):
+        step.end_ticks(name)
     step.forget(obsolete.union(drop))
     for node in () if configuration.done else configuration.nodes:
         if node.timers:

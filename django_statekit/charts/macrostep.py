@@ -360,6 +360,14 @@ class Macrostep(Step):
         if timer.field is None or timer.name not in work.ticks:
             work.ticks[timer.name] = TickState(None if timer.field else entered, self.now)
 
+    def end_ticks(self, name: str) -> None:
+        """For a timer that has left the chart. If only its field is new, the ticks carry on."""
+        ticks = self._own_work().ticks
+        state, period = ticks.pop(name), name.rpartition(" since ")[0]
+        for timer in self._machine.chart.timers.values():
+            if period and timer.name == f"{period} since {timer.field}":
+                ticks.setdefault(timer.name, state)
+
     def _since(self, timer: Timer) -> Any:
         if timer.field is None:
             return (self._work or self._before).ticks[timer.name].entered

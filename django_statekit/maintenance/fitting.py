@@ -129,6 +129,8 @@ class Fitter:
             return bool(configuration.timer_names)  # Adoption can wait, unless a timer needs it.
         if data["value"] != value or (configuration.done and data.get("jobs")):
             return True
+        if any(map(self._is_dropped, data.get("ticks", ()))):
+            return True
         timers = data.get("timers", {})
         if any(name not in timers for name in configuration.timer_names):
             return True
@@ -153,10 +155,10 @@ class Fitter:
 
     def _fit_row(self, row: LockedRow) -> bool:
         """Says whether it changed the row."""
-        timers = row.state(self.bound).snapshot.timers
-        drop = [name for name in timers if not timers[name].fired and self._is_dropped(name)]
-        calls = self._calls if row.key in self._starting else None
         before = row.state(self.bound)
+        pending = (name for name, timer in before.snapshot.timers.items() if not timer.fired)
+        drop = set(filter(self._is_dropped, (*pending, *before.snapshot.ticks)))
+        calls = self._calls if row.key in self._starting else None
         fit_to_chart(row, self.bound, drop=drop, calls=calls)
         if row.state(self.bound).snapshot.has_free_events():
             release_deferred(row, self.bound)
@@ -197,7 +199,11 @@ def fit_machine(db: str, bound: BoundMachine, since: datetime, progress: Progres
         timers |= set(map(change.work_name, timers))
 
     fitter = Fitter(stored, bound)
-    rows = stored.rows_where(lambda value: _is_affected(bound, changed, value))
+    retired = timers - bound.machine.chart.timers.keys()
+    rows = list(stored.rows_where(lambda value: _is_affected(bound, changed, value)))
+    # Rows keep the ticks that count from a field, whichever state they are in.
+    if any(" since " in name for name in retired.difference(chart.retired)):
+        rows.append(stored.holding("ticks"))
     for page in stored.read("fitting rows", rows, *fitter.columns):
         fitter.fit(page)
         if changes:
@@ -212,7 +218,7 @@ def fit_machine(db: str, bound: BoundMachine, since: datetime, progress: Progres
         chart.watched = sorted(watched.union(chart.watched if chart.watch_from else ()))
         chart.watch_from = min(since - _OVERLAP, chart.watch_from or since)
         chart.watch_until = clock.read(db) + WATCH
-    chart.details, chart.retired = details, sorted(timers - bound.machine.chart.timers.keys())
+    chart.details, chart.retired = details, sorted(retired)
     chart.save(update_fields=["details", "retired", "watched", "watch_from", "watch_until"])
     return fitter
 

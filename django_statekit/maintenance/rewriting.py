@@ -17,7 +17,9 @@ from django.db.models import CharField, Count, Field, Func, Model, Q, QuerySet
 from django_statekit.changes.base import PAYLOAD, Change, Data, StoredJob
 from django_statekit.changes.history import NO_HISTORY, ChartHistory
 from django_statekit.changes.log import APPLIED, applied_to, convert_row, marked
+from django_statekit.changes.paths import active_paths
 from django_statekit.changes.states import MoveState
+from django_statekit.charts.nodes import owner_of
 from django_statekit.db import select_sql
 from django_statekit.db.querysets import all_rows, among, chunks, pages
 from django_statekit.lifecycle import rules
@@ -25,7 +27,7 @@ from django_statekit.rows import job_changes
 from django_statekit.rows.job_conversion import chart_of
 from django_statekit.rows.pending_writes import PendingWrites
 from django_statekit.rows.state_data import STAMP, new_stamp
-from django_statekit.tables import Entry, Job, RenamedState
+from django_statekit.tables import Entry, FittedChart, Job, RenamedState
 
 from .history_names import note_rename
 
@@ -234,6 +236,11 @@ class StoredMachine:
             undone = undo.job(stored) if is_due(stored.data) else stored
             return undone._replace(data=unmarked(undone.data))
 
+        # So that rows are fitted if the change is applied again.
+        if has_table(self.db, FittedChart):
+            for chart in all_rows(FittedChart, self.db).filter(pk=self.label):
+                chart.details = unmarked(chart.details)
+                chart.save(update_fields=["details"])
         # Old code refuses whatever still names a change to values, even one with no reverse.
         is_blank = change.scope and not undo.scope
         self._convert(undo, history, row, job, searched=change if is_blank else undo)
@@ -283,9 +290,12 @@ class StoredMachine:
         outline = history.outline
         if isinstance(change, MoveState) and (not outline or outline.has_memory()):
             return [self.holding("history", "ticks")]
-        if change.scope == PAYLOAD and (not outline or outline.defers()):
-            return [self.holding("deferred")]
-        return []
+        if change.scope != PAYLOAD:
+            return []
+        if not outline or outline.defers():
+            return [self.holding("deferred", "invocations")]
+        calling = set(map(owner_of, outline.invocations()))
+        return list(self.rows_where(lambda value: not calling.isdisjoint(active_paths(value))))
 
     def mark(self, add: set[str], remove: set[str]) -> None:
         """Say that changes have or have not been made, without making them."""

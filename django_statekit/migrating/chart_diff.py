@@ -20,7 +20,11 @@ def gained_invocations(
     machine: Machine, before: Outline, changes: Sequence[Change], value: str
 ) -> list[Invocation]:
     """Those that a row stored with this value has never started, and no change provides for."""
-    had = {name: None for name in before.invocations() if owner_of(name) in active_paths(value)}
+    had = {
+        name: ["", None, None]
+        for name in before.invocations()
+        if owner_of(name) in active_paths(value)
+    }
     value, data = convert_row(changes, value, {"invocations": had})
     configuration = machine.configurations.parse(value)
     if configuration is None or configuration.done:

@@ -44,6 +44,7 @@ def fit(
     if (
         adopt_and_force.has_its_timers(snapshot)
         and not moved
+        and not drop
         and not new_invocations.is_asked(snapshot)
         and not (configuration.done and state.jobs)
         and not bound.deadline_fields

@@ -17,6 +17,7 @@ LastCalls = dict[tuple[str, str], float]  # when a job was last made, by the row
 
 def last_calls(db: str, bound: BoundMachine, object_ids: Sequence[str]) -> LastCalls:
     jobs = all_rows(Job, db).filter(machine=bound.label, object_id__in=object_ids)
+    jobs = jobs.exclude(status=Job.Status.ABANDONED, attempts=0)  # cancelled before it ran
     found = jobs.order_by("created_at").values_list("run", "name", "created_at")
     return {(run, name): at.timestamp() for run, name, at in found}
 
