@@ -31,7 +31,7 @@ from django_statekit.tables import Job, LimitBucket, PausedLimit
 
 from .due import first_rows, job_table
 
-_UNCLAIMED = 1.0  # seconds after which a released job that was cancelled gives way to the next
+_UNCLAIMED = 1.0  # seconds until the first look at whether a released job has been cancelled
 _UNUSED = timedelta(minutes=1)
 
 Limits = Mapping[str, Limit]  # by the key of the bucket
@@ -122,7 +122,11 @@ class Buckets:
         for key, bucket in self.buckets.items():
             room = int(min(self._room(key), CHUNK))
             line = self._line(key, room + 1)
-            self._release([each.id for each in line[:room] if each.status != Job.Status.PENDING])
+            released = [each.id for each in line[:room] if each.status != Job.Status.PENDING]
+            self._release(released)
+            # While workers are behind, thousands of buckets may each have a job waiting for one.
+            quiet = 0 if released else (self.now - bucket.checked_at).total_seconds()
+            wait = min(max(2 * quiet, _UNCLAIMED), _UNUSED.total_seconds())
             starts = self.allowances[key].recent_starts(self.now.timestamp())
             is_unused = not (line or bucket.holders or starts)
             if is_unused and bucket.checked_at <= self.now - _UNUSED:
@@ -133,7 +137,7 @@ class Buckets:
                 "rate": bucket.rate,
                 "holders": bucket.holders,
                 "starts": starts,
-                "release_at": self._next_release(key, line[0].queue) if line else None,
+                "release_at": self._next_release(key, line[0].queue, wait) if line else None,
                 "checked_at": self.now,
             }
             self.writes.change(LimitBucket, key, values)
@@ -147,7 +151,7 @@ class Buckets:
                 # A 0.1.0 process has moved it on, and does not know this column.
                 self.writes.change_job(job, limit_key=None)
 
-    def _next_release(self, key: str, queue: str) -> datetime | None:
+    def _next_release(self, key: str, queue: str, wait: float) -> datetime | None:
         allowance, now = self.allowances[key], self.now.timestamp()
         if self.buckets[key].name in self.paused:
             return None
@@ -156,7 +160,7 @@ class Buckets:
             return moment
         # The end of an attempt comes first, unless its worker has died. The sweep sees to that.
         lease_end = None if allowance.room(now) else allowance.next_lease_end(now)
-        return datetime.fromtimestamp(lease_end or now + _UNCLAIMED, UTC)
+        return datetime.fromtimestamp(lease_end or now + wait, UTC)
 
 
 @contextmanager

@@ -100,6 +100,26 @@ def test_one_keys_backlog_delays_no_other_and_is_left_alone(chart, clock, calls)
     assert len(queries) < 70
 
 
+def test_a_bucket_whose_next_call_waits_for_a_worker_is_left_alone(chart, lag, calls):
+    chart(Limit("gateway", concurrency=1), queue="busy")
+    first, _ = create(1, 2)
+    statekit("pause", "gateway")
+    inline_worker.run_due("default")
+    statekit("resume", "gateway")
+
+    def look_for(seconds):
+        for _ in range(seconds):
+            lag(timedelta(seconds=1))
+            inline_worker.run_due("default", queues=["other"])
+            yield LimitBucket.objects.get().checked_at
+
+    assert len(set(look_for(30))) <= 6
+
+    first.send("cancel")
+    list(look_for(30))
+    assert not Job.objects.filter(status="limited").exists()
+
+
 def test_a_call_must_fit_all_its_limits(chart, clock, calls):
     chart(Limit("all", rate=(3, 10)), chain(Limit("each", rate=(2, 10), key=by_count)))
     create(1, 1, 1, 2, 2, 2)
