@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextvars import Context
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -91,7 +91,7 @@ class CallPool:
             return self._messages.submit(self._deliver, attempt)
         if function.needs_no_thread:
             call = replace(call, is_cancelled=lambda: attempt.canceller.is_cancelled)
-            return self._loop().start(function.arun(call, attempt.canceller), Context())
+            return self._start_on_loop(function.arun(call, attempt.canceller), Context())
         call = replace(
             call,
             is_cancelled=partial(self._is_cancelled, attempt, call),
@@ -107,13 +107,21 @@ class CallPool:
         finally:
             attempt.connection = None
 
-    def _loop(self) -> EventLoop:
+    def _start_on_loop(self, coroutine: Any, context: Context) -> Future[Any]:
         with self._lock:
             self._event_loop = self._event_loop or EventLoop()
-            return self._event_loop
+            return self._event_loop.start(coroutine, context)
 
     def _wait(self, coroutine: Any) -> Any:
-        return self._loop().wait(coroutine)
+        """For middleware's thread, whose context variables the function must see."""
+        return self._start_on_loop(coroutine, copy_context()).result()
+
+    def retire_event_loop(self) -> None:
+        """The next async call gets a new one."""
+        with self._lock:
+            if self._event_loop:
+                self._event_loop.retire()
+            self._event_loop = None
 
     def _is_cancelled(self, attempt: RunningCall, call: Call) -> bool:
         if attempt.canceller.task or is_on_event_loop():
@@ -127,8 +135,8 @@ class CallPool:
         else:
             outcome = future.result()
         is_error = isinstance(outcome, Failed | Retrying)
-        if is_error and self._event_loop and time.monotonic() > attempt.deadline - 0.1:
-            self._event_loop.replace_sync_thread_if_busy()
+        if is_error and (loop := self._event_loop) and time.monotonic() > attempt.deadline - 0.1:
+            loop.replace_sync_thread_if_busy()
         attempt.on_end(attempt, outcome)
 
     def free_slot(self, attempt: RunningCall) -> None:
@@ -143,8 +151,8 @@ class CallPool:
         if connection := attempt.connection:
             self._use_new_message_threads()
             self._threads.submit(end_transaction, connection)
-        elif attempt.canceller.task and self._event_loop and self._event_loop.is_blocked():
-            self._event_loop = None
+        elif self._event_loop and self._event_loop.is_blocked():
+            self.retire_event_loop()
 
 
 @dataclass

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -18,53 +18,66 @@ from .threads import IDLE, close_connections, tidy_connections
 _BEAT = 0.2
 
 
-def _start_real_thread(function: Callable[[], object]) -> None:
-    """Not a greenlet: beside a running loop, Django would refuse every other greenlet's queries."""
-    start = _thread.start_new_thread
+def _unpatched(name: str) -> Any:
+    """Not gevent's: beside a running loop, Django would refuse every other greenlet's queries."""
     if monkey := sys.modules.get("gevent.monkey"):
-        start = monkey.get_original("_thread", "start_new_thread")
-    start(function, ())
+        return monkey.get_original("_thread", name)
+    return getattr(_thread, name)
 
 
 class _SyncThread(Executor):
-    """Where `sync_to_async`, and so the async ORM, runs. All calls share its connections."""
+    """Where `sync_to_async`, and so the async ORM, runs. All calls share its connections.
+
+    The thread ends when it is idle, and new work starts another.
+    """
 
     def __init__(self) -> None:
         # The module `queue` is one that gevent patches.
         self._queue: _queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = (
             _queue.SimpleQueue()
         )
+        self._lock = _unpatched("allocate_lock")()
+        self._has_thread = False
         self.is_busy = False
-        _start_real_thread(self._run)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        self._queue.put((partial(fn, *args, **kwargs), future := Future[Any]()))
+        with self._lock:
+            if not self._has_thread:
+                _unpatched("start_new_thread")(self._run, ())
+                self._has_thread = True
+            self._queue.put((partial(fn, *args, **kwargs), future := Future[Any]()))
         return future
 
     def _run(self) -> None:
         while True:
             try:
-                work, future = self._queue.get(timeout=IDLE)
+                self._do(*self._queue.get(timeout=IDLE))
             except _queue.Empty:
-                close_connections()
-                work, future = self._queue.get()
-            if future.set_running_or_notify_cancel():
-                self.is_busy = True
-                try:
-                    future.set_result(work())
-                except BaseException as error:
-                    future.set_exception(error)
-                self.is_busy = False
-                tidy_connections()
+                with self._lock:
+                    if self._queue.empty():
+                        self._has_thread = False
+                        break
+        close_connections()
+
+    def _do(self, work: Callable[[], Any], future: Future[Any]) -> None:
+        if future.set_running_or_notify_cancel():
+            self.is_busy = True
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            self.is_busy = False
+            tidy_connections()
 
 
 class EventLoop:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
+        self._is_retired = False
         self._use_new_sync_thread()
         ready: Future[None] = Future()
-        _start_real_thread(partial(self._run, ready))
+        _unpatched("start_new_thread")(self._run, (ready,))
         ready.result()
 
     def _run(self, ready: Future[None]) -> None:
@@ -72,6 +85,12 @@ class EventLoop:
         self._beat()
         ready.set_result(None)
         self._loop.run_forever()
+        self._loop.close()
+
+    def retire(self) -> None:
+        """The thread ends once the calls that it has been given have. Start no more."""
+        assert self._loop
+        self._loop.call_soon_threadsafe(setattr, self, "_is_retired", True)
 
     def _use_new_sync_thread(self) -> None:
         self._sync_thread = thread = _SyncThread()
@@ -90,7 +109,10 @@ class EventLoop:
     def _beat(self) -> None:
         assert self._loop
         self._beat_at = time.monotonic()
-        self._loop.call_later(_BEAT, self._beat)
+        if self._is_retired and not self._tasks:
+            self._loop.stop()
+        else:
+            self._loop.call_later(_BEAT, self._beat)
 
     def start(self, coroutine: Coroutine[Any, Any, Any], context: Context) -> Future[Any]:
         assert self._loop
@@ -98,10 +120,6 @@ class EventLoop:
         context.run(SyncToAsync.thread_sensitive_context.set, self._sync_context)
         self._loop.call_soon_threadsafe(self._start_task, coroutine, future, context=context)
         return future
-
-    def wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """For middleware's thread, whose context variables the function must see."""
-        return self.start(coroutine, copy_context()).result()
 
     def _start_task(self, coroutine: Coroutine[Any, Any, Any], future: Future[Any]) -> None:
         async def run() -> None:

@@ -14,6 +14,7 @@ from django_statekit.lifecycle import rules
 from django_statekit.lifecycle.phases import Phase, move
 from django_statekit.logs import log_error
 from django_statekit.middleware import Failed, Outcome, Retrying
+from django_statekit.middleware.errors import StateLeft
 from django_statekit.rows import job_changes
 from django_statekit.rows.bound_machine import machine_by_label
 from django_statekit.rows.pending_writes import PendingWrites
@@ -68,7 +69,7 @@ def _store(writes: PendingWrites, job: Job, ended: Ended, now: datetime) -> Phas
         return job.state.phase
     if is_in_time and isinstance(outcome, Failed):
         log_error(f"The {job} failed on attempt {job.attempts}", outcome.error)
-    elif is_in_time and isinstance(outcome, Retrying):
+    elif is_in_time and isinstance(outcome, Retrying) and not isinstance(outcome.error, StateLeft):
         what = f"The {job} raised on attempt {job.attempts}, and will be retried"
         log_error(what, outcome.error, logging.WARNING)
     state = rules.end_attempt(job.state, now, ended.claim.job.state, outcome)

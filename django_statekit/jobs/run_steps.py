@@ -77,7 +77,7 @@ class StepTaker:
             steps = found[:1] if has_suspect else [each for each in found if not each.is_suspect]
             self.size = 1 if has_suspect else CHUNK
             if has_suspect and (steps[0].strikes or 0) > rules.STEP_STRIKES:
-                set_aside(self.db, steps, _KILLED)
+                set_aside(self.db, steps[0].id, _KILLED)
                 return Taken([], True, failed=1)
             if steps:
                 self._lease(steps, now)
@@ -101,9 +101,9 @@ class StepTaker:
         )
 
 
-def set_aside(db: str, steps: Sequence[TakenStep], why: str) -> None:
-    """Fail steps that cannot be run, so that their rows and all other jobs can go on."""
-    with job_changes.locked_jobs(db, [step.id for step in steps], "wait") as (writes, jobs, now):
+def set_aside(db: str, job_id: UUID, why: str) -> None:
+    """Fail a step that cannot be run, so that its row and all other jobs can go on."""
+    with job_changes.locked_jobs(db, [job_id], "wait") as (writes, jobs, now):
         for job in jobs:
             if job.is_due(Job.Lane.STEPS, now):
                 report(logger, logging.ERROR, f"The {job} has failed. {why}", RuntimeError(why))
@@ -114,6 +114,16 @@ class StepWatcher(Watcher):
     """Also holds the steps that are being run, by their row's key."""
 
     steps: Mapping[object, Sequence[TakenStep]] = {}
+    row: LockedRow | None = None  # the last to have its turn in this transaction
+
+    def culprit(self, keys: Sequence[object]) -> UUID | None:
+        """The job to blame for a hang. One job's turn may run others that its row has due."""
+        if len(keys) > 1:
+            return None
+        if self.row and self.row.latest_job:
+            return self.row.latest_job
+        steps = self.steps[keys[0]]
+        return steps[0].id if len(steps) == 1 else None
 
 
 def run_steps(db: str, steps: Iterable[TakenStep], watcher: StepWatcher | None = None) -> int:
@@ -215,6 +225,7 @@ class _Group:
         return [key for key in keys if key in self.ids]
 
     def run_row(self, row: LockedRow) -> None:
+        self.watcher.row = row
         bound, contain = self.bound, self.batch.alone
         chart = bound.machine.chart
         if chart.joins:

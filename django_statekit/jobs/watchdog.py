@@ -2,13 +2,14 @@
 
 import time
 from typing import Any
+from uuid import UUID
 
 from django_statekit.conf import options
 from django_statekit.db.interrupt import end_transaction
 from django_statekit.logs import log_error, logger
 from django_statekit.rows.batches import LONGEST_HOLD
 
-from .run_steps import TakenStep, set_aside
+from .run_steps import set_aside
 from .threads import ThreadPool
 from .worker_loops import Desk, StepLoop
 
@@ -57,17 +58,21 @@ class Watchdog:
             return False
         if keys:  # Otherwise it has committed, and a receiver is slow.
             loop.is_cut_off = True
-            steps = [step for key in keys for step in loop.steps[key]]
-            self._rescues.append(self._threads.submit(self._rescue, loop.connection, steps, limit))
+            machine = loop.steps[keys[0]][0].machine
+            rescue = self._threads.submit(
+                self._rescue, loop.connection, machine, loop.culprit(keys)
+            )
+            self._rescues.append(rescue)
         return True
 
-    def _rescue(self, connection: Any, steps: list[TakenStep], limit: float) -> None:
+    def _rescue(self, connection: Any, machine: str, culprit: UUID | None) -> None:
         try:
             end_transaction(connection)
-            if len(steps) == 1:
+            if culprit:
+                limit = options().STEP_TIMEOUT
                 why = f'Its step took more than STATEKIT["STEP_TIMEOUT"], {limit:g} seconds.'
-                set_aside(self.desk.db, steps, why)
+                set_aside(self.desk.db, culprit, why)
             else:
-                logger.warning("A batch of %s hung. Its steps will run singly.", steps[0].machine)
+                logger.warning("A batch of %s hung. Its steps will run singly.", machine)
         except Exception as error:
             log_error("Could not set aside a step that hangs", error)

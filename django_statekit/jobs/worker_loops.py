@@ -314,7 +314,7 @@ class StepLoop(Loop, StepWatcher):
             self.progress = None
 
     def locked(self, keys: Sequence[Any]) -> None:
-        self.progress = (time.monotonic(), keys)
+        self.row, self.progress = None, (time.monotonic(), keys)
 
     def unlocked(self) -> None:
         with self.shared.changed:

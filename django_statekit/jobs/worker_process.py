@@ -85,6 +85,7 @@ class WorkerProcess:
         self.supervise(lambda: not self.pool.overdue or time.monotonic() > give_up_at)
         self.supervise(self.is_quiet)
         jobs_scheduled.disconnect(self._hear_of_jobs)
+        self.pool.retire_event_loop()
         for loop in self._loops():
             loop.retire()
 

@@ -129,6 +129,9 @@ def _raised(error: Exception, call: Call) -> Outcome:
         if call.retry.is_overdue(call.clock() - call.started_at + error.delay):
             return _out_of_time(call, uncertain)
         return Postponed(error.delay, uncertain)
+    if isinstance(error, StateLeft):
+        # The service has not failed, so the policy, its throttle and its metrics hear nothing.
+        return Retrying(error, timedelta(0), uncertain=True)
     outcome = _judge(error, call)
     gave_up = outcome.gave_up if isinstance(outcome, Failed) else None
     record_failure(gave_up, call.machine, call.name)
@@ -192,7 +195,12 @@ def _timed_out(error: BaseException | None) -> bool:
 
 
 async def _within_deadline(awaitable: Awaitable[Any], call: Call, canceller: Canceller) -> Any:
-    timeout = asyncio.timeout((call.deadline - call.clock()).total_seconds())
+    seconds = (call.deadline - call.clock()).total_seconds()
+    if seconds < 0 and inspect.iscoroutine(awaitable):
+        # It has waited behind a blocked loop, and a later attempt may have run by now.
+        awaitable.close()
+        raise TimeoutError("The call could not start before its deadline.")
+    timeout = asyncio.timeout(seconds)
     canceller.task = asyncio.current_task()
     try:
         async with timeout:

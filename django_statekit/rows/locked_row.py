@@ -155,6 +155,7 @@ class LockedRow:
 
     releasing: tuple[BoundMachine, ...] = ()  # the machines whose deferred events are being applied
     open_span: tracing.Span | None = None
+    latest_job: UUID | None = None  # the last timer or result whose step has begun
 
     def __init__(
         self, bound: BoundMachine, key: Any, instance: Model, now: datetime, writes: PendingWrites

@@ -43,7 +43,7 @@ def catch_up(
             break
         tried = True
         due, name, job = found
-        if earlier := _result_before(row, bound, due):
+        if earlier := _result_before(row, bound, due, suspect):
             apply_result(row, bound, earlier, contain=contain)
         else:
             _run_step(row, bound, job, partial(_fire, row, bound, name, due), contain)
@@ -58,15 +58,19 @@ def _release_stuck(row: LockedRow, bound: BoundMachine) -> bool:
     return True
 
 
-def _result_before(row: LockedRow, bound: BoundMachine, deadline: datetime) -> Job | None:
+def _result_before(
+    row: LockedRow, bound: BoundMachine, deadline: datetime, suspect: UUID | None
+) -> Job | None:
     """A call or join that ended in time does not lose to a timer because workers lag."""
     state, chart = row.state(bound), bound.machine.chart
     if chart.joins:
         joins.wake_joins(row, bound)
     for name in sorted(state.jobs.keys() & {*chart.invocations, *chart.joins}):
         job = row.job(UUID(state.jobs[name]))
-        is_ready = job and job.lane == Job.Lane.STEPS and not job.step_failures
-        if job and is_ready and not job.is_dangerous and (job.due_since or deadline) < deadline:
+        if job is None or (job.is_dangerous and job.id != suspect):
+            continue
+        is_ready = job.lane == Job.Lane.STEPS and not job.step_failures
+        if is_ready and (job.due_since or deadline) < deadline:
             return job
     return None
 
@@ -139,6 +143,7 @@ def _finish(row: LockedRow, bound: BoundMachine, job: Job) -> None:
 def _run_step(
     row: LockedRow, bound: BoundMachine, job: Job, step: Callable[[], None], contain: bool
 ) -> None:
+    row.latest_job = job.id
     row.reload_if_stale()
     try:
         with row.savepoint() if contain else nullcontext(), step_span(row, bound, job=job):

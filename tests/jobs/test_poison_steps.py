@@ -7,6 +7,7 @@ import pytest
 from django.db import connection
 
 from django_statekit import Invoke, Machine, State, To
+from django_statekit.jobs import inline_worker
 from django_statekit.models import Job, retry_job
 from tests.app.models import Thing
 
@@ -102,3 +103,23 @@ def test_a_step_that_breaks_a_foreign_key_is_set_aside(mount, clock):
     assert states() == ["b", "a", "b"]
     assert "IntegrityError" in Job.objects.get(status="failed").last_error
     assert rows[1].send("poke").target == "a"
+
+
+def test_a_result_that_came_in_time_beats_the_timer_on_its_last_try(mount, clock, lag):
+    deaths = [Killed, Killed]
+
+    def die_twice(step):
+        if deaths:
+            raise deaths.pop()
+
+    invoke = Invoke(lambda call: None, name="work", on_done=To("paid", do=die_twice))
+    first = State(invoke=invoke, after={60: "late"})
+    mount(Machine("m", initial="a", states={"a": first, "paid": State(), "late": State()}))
+    Thing.objects.create()
+    while deaths:
+        run_with_restarts(clock, 1)
+
+    lag(timedelta(minutes=5))
+    inline_worker.run_due("default")
+
+    assert states() == ["paid"]
