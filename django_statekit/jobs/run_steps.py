@@ -69,7 +69,8 @@ class StepTaker:
         self.db = db
         self.size = CHUNK
 
-    def take(self, share: Share, now: datetime) -> Taken:
+    def take(self, share: Share, now: datetime, *, is_alone: bool = True) -> Taken:
+        """`is_alone` says that no other step is running in this process."""
         size = self.size
         with transaction.atomic(using=self.db):
             found = self._lock(share, now)
@@ -79,6 +80,10 @@ class StepTaker:
             if has_suspect and (steps[0].strikes or 0) > rules.STEP_STRIKES:
                 set_aside(self.db, steps[0].id, _KILLED)
                 return Taken([], True, failed=1)
+            if has_suspect and steps[0].strikes == rules.STEP_STRIKES and not is_alone:
+                # Its last try waits, or a slow but healthy step would share every death with it.
+                self._lease([steps[0]._replace(strikes=rules.STEP_STRIKES - 1)], now)
+                return Taken([], True)
             if steps:
                 self._lease(steps, now)
         return Taken(steps, len(found) == size or len(steps) < len(found))

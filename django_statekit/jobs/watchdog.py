@@ -23,24 +23,25 @@ class Watchdog:
 
     def __init__(self, desk: Desk) -> None:
         self.desk = desk
-        self.slow: list[StepLoop] = []
         self._threads = ThreadPool("statekit watchdog", keeps_connections=False)
         self._rescues: list[Any] = []
 
     @property
     def is_idle(self) -> bool:
-        return all(loop.is_idle for loop in self.slow) and all(f.done() for f in self._rescues)
+        is_rescuing = not all(future.done() for future in self._rescues)
+        return not is_rescuing and all(loop.is_idle for loop in self.desk.slow)
 
     def check(self) -> None:
         """Call with the lock of `Shared.changed`."""
         self._rescues = [future for future in self._rescues if not future.done()]
-        self.slow = [loop for loop in self.slow if not (loop.is_idle or self._cut_off(loop))]
+        busy = [loop for loop in self.desk.slow if not loop.is_idle]
+        self.desk.slow = [loop for loop in busy if not self._cut_off(loop)]
         loop = self.desk.steps
         is_slow = (progress := loop.progress) and time.monotonic() > progress[0] + _SLOW
         if self._cut_off(loop):
             self._replace(loop)
-        elif is_slow and len(self.slow) < _MOST_SLOW:
-            self.slow.append(loop)
+        elif is_slow and len(self.desk.slow) < _MOST_SLOW:
+            self.desk.slow.append(loop)
             self._replace(loop)
 
     def _replace(self, loop: StepLoop) -> None:

@@ -76,6 +76,7 @@ class Desk:
     attempts: dict[str, RunningCall] = field(default_factory=dict)
     ended: deque[Ended] = field(default_factory=deque)
     results: deque[TakenStep] = field(default_factory=deque)
+    slow: list["StepLoop"] = field(default_factory=list)  # replaced, but still in a step
     jobs_run: int = 0
 
     def __post_init__(self) -> None:
@@ -290,7 +291,7 @@ class StepLoop(Loop, StepWatcher):
             self.is_asked_to_look = False
             jobs.look()
         if jobs.shares:
-            taken = self.taker.take(jobs.shares[0], jobs.now())
+            taken = self.taker.take(jobs.shares[0], jobs.now(), is_alone=not self.desk.slow)
             jobs.end_turn(has_more=taken.has_more)
             if len(taken.steps) == CHUNK:
                 self.shared.offer(self.db, Job.Lane.STEPS, "")

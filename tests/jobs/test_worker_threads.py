@@ -8,9 +8,10 @@ import time
 
 import pytest
 from asgiref.sync import sync_to_async
+from django.db.models import F
 
 from django_statekit import Invoke, Machine, State, To
-from django_statekit.jobs import event_loop
+from django_statekit.jobs import event_loop, watchdog
 from django_statekit.jobs.command_worker import run_until_quiet
 from django_statekit.jobs.worker_loops import Duty
 from django_statekit.models import Job
@@ -101,3 +102,24 @@ def test_the_timer_that_leads_to_one_that_hangs_is_not_blamed(mount, settings, g
     run()
     assert Thing.objects.get().state == "b"
     assert Job.objects.get(status="failed").name.startswith("b|")
+
+
+def test_a_step_on_its_last_try_does_not_start_beside_a_slow_one(mount, monkeypatch):
+    """If it killed the process, the slow one would share the blame."""
+    seen = []
+
+    def act(step):
+        seen.append("start")
+        time.sleep(step.instance.count)
+        seen.append("end")
+
+    monkeypatch.setattr(watchdog, "_SLOW", 0.1)
+    mount(Machine("m", initial="a", states={"a": State(after={0: To("b", do=act)}), "b": State()}))
+    Thing.objects.create(count=1), Thing.objects.create()
+    Job.objects.update(strikes=2)
+
+    run()
+    Job.objects.update(due_at=F("ready_at"))  # Any lease ends.
+    run()
+
+    assert seen == ["start", "end"] * 2
