@@ -17,8 +17,10 @@ APP = "faults.shop.app"
 _SKEWS = (0, 0, 20)
 _FREEZE = 5  # longer than a lease
 _QUIET = 20  # with no progress for this long, whatever is left is stuck
+# A truck that is stuck goes on ticking, so its entries are no progress.
 _PROGRESS = """
-    SELECT (SELECT COUNT(*) FROM django_statekit_entry) AS entries, COUNT(*) AS live
+    SELECT COUNT(*) AS live,
+        (SELECT COUNT(*) FROM django_statekit_entry WHERE machine <> 'shop.truck.state') AS entries
     FROM django_statekit_job WHERE status NOT IN ('applied', 'abandoned', 'failed')
 """
 
