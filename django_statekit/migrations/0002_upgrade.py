@@ -5,7 +5,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 
 from django_statekit.changes.states import MoveState
-from django_statekit.columns import LiveIndex, UTCField, new_id
+from django_statekit.columns import UTCField, new_id
 from django_statekit.maintenance.history_names import note_rename
 from django_statekit.models import StateField
 from django_statekit.operations import RenameMachine, RenameState
@@ -56,9 +56,6 @@ def _only_machine(loader: MigrationLoader, key: tuple[str, str], label: str) -> 
 
 
 class Migration(migrations.Migration):
-    # So that no table stays locked from one operation to the next.
-    atomic = False
-
     dependencies = [("django_statekit", "0001_initial")]
 
     operations = [
@@ -107,86 +104,6 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
-        migrations.RunPython(
-            note_earlier_renames,
-            migrations.RunPython.noop,
-            hints={"model_name": "renamedstate"},
-        ),
-        migrations.AlterField(
-            model_name="job",
-            name="kind",
-            field=models.CharField(
-                choices=[
-                    ("timer", "timer"),
-                    ("invocation", "invocation"),
-                    ("compensation", "compensation"),
-                    ("output", "output"),
-                    ("message", "message"),
-                    ("join", "join"),
-                    ("notice", "notice"),
-                    ("event", "deferred event"),
-                ],
-                max_length=16,
-                verbose_name="kind",
-            ),
-        ),
-        migrations.AddField(
-            model_name="entry",
-            name="attempts",
-            field=models.IntegerField(blank=True, null=True, verbose_name="attempts"),
-        ),
-        migrations.AddField(
-            model_name="entry",
-            name="deferred",
-            field=models.BooleanField(
-                db_default=models.Value(False), null=True, verbose_name="deferred"
-            ),
-        ),
-        # For a default in Python, SQLite's schema editor would copy the table.
-        migrations.SeparateDatabaseAndState(
-            state_operations=[
-                migrations.AlterField(
-                    model_name="entry",
-                    name="deferred",
-                    field=models.BooleanField(
-                        db_default=models.Value(False),
-                        default=False,
-                        null=True,
-                        verbose_name="deferred",
-                    ),
-                ),
-            ],
-        ),
-        migrations.AlterField(
-            model_name="job",
-            name="status",
-            field=models.CharField(
-                choices=[
-                    ("pending", "pending"),
-                    ("running", "running"),
-                    ("waiting", "waiting its turn"),
-                    ("limited", "waiting on a limit"),
-                    ("parked", "parked"),
-                    ("failed", "failed"),
-                    ("applied", "applied"),
-                    ("abandoned", "abandoned"),
-                ],
-                default="pending",
-                max_length=16,
-                verbose_name="status",
-            ),
-        ),
-        migrations.AddField(
-            model_name="job", name="ready_at", field=UTCField(blank=True, null=True)
-        ),
-        migrations.AddField(
-            model_name="job", name="strikes", field=models.IntegerField(blank=True, null=True)
-        ),
-        migrations.AddField(
-            model_name="job",
-            name="limit_key",
-            field=models.CharField(blank=True, max_length=64, null=True),
-        ),
         migrations.CreateModel(
             name="LimitBucket",
             fields=[
@@ -210,20 +127,9 @@ class Migration(migrations.Migration):
             ],
             options={"default_permissions": ()},
         ),
-        migrations.AddIndex(
-            model_name="job",
-            index=LiveIndex(
-                fields=["lane", "queue", "machine", "due_at", "created_at", "id"],
-                name="statekit_job_share",
-                where=models.Q(due_at__isnull=False, machine__gt=""),
-            ),
-        ),
-        migrations.AddIndex(
-            model_name="job",
-            index=LiveIndex(
-                fields=["limit_key", "id"],
-                name="statekit_job_limit",
-                where=models.Q(limit_key__isnull=False),
-            ),
+        migrations.RunPython(
+            note_earlier_renames,
+            migrations.RunPython.noop,
+            hints={"model_name": "renamedstate"},
         ),
     ]

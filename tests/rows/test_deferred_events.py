@@ -304,6 +304,6 @@ def test_a_process_that_does_not_know_the_column_can_still_write_history(deploy)
 
 
 def test_adding_the_column_copies_no_table(transactional_db):
-    sql = call_command("sqlmigrate", "django_statekit", "0002", stdout=StringIO())
+    sql = call_command("sqlmigrate", "django_statekit", "0003", stdout=StringIO())
     assert re.search(r"ADD COLUMN .deferred", sql)
     assert "new__django_statekit_entry" not in sql
