@@ -1,7 +1,7 @@
 """List actions that ask first, act once on the rows that were confirmed, and account for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from uuid import UUID, uuid4
@@ -52,9 +52,18 @@ class BulkAction(ABC):
     @abstractmethod
     def form(self, data: QueryDict | None) -> Form: ...
 
+    def marks(self, rows: QuerySet[Any], keys: Sequence[Any]) -> dict[str, str]:
+        """What to remember of each row when asking, so that `apply` can tell if it has changed."""
+        return dict.fromkeys(map(str, keys), "")
+
     @abstractmethod
     def apply(
-        self, admin: Any, request: HttpRequest, form: Any, rows: QuerySet[Any]
+        self,
+        admin: Any,
+        request: HttpRequest,
+        form: Any,
+        rows: QuerySet[Any],
+        marks: dict[str, str],
     ) -> Iterable[tuple[Any, Outcome]]:
         """Each row's primary key and outcome. A row that has left `rows` has none."""
 
@@ -71,11 +80,13 @@ class BulkAction(ABC):
     ) -> HttpResponse | None:
         selection = Selection(admin, request, uuid4())
         if BooleanField(required=False).to_python(request.POST.get("select_across")):
-            selection.store(self.__name__, key_chunks(rows))
+            chosen = key_chunks(rows)
         else:
             # Not from `rows`, which lacks those that have left the filter since they were ticked.
             ticked = map(admin.opts.pk.to_python, request.POST.getlist(ACTION_CHECKBOX_NAME))
-            selection.store(self.__name__, chunks(sorted(set(ticked))))
+            chosen = chunks(sorted(set(ticked)))
+        every_row = for_writing(admin.get_queryset(request))
+        selection.store(self.__name__, (self.marks(every_row, keys) for keys in chosen))
         if not selection.count():
             admin.message_user(request, _("Nothing was done: the list is empty."), messages.WARNING)
             return None
@@ -198,10 +209,13 @@ class _BulkRun:
             selection.work_through(partial(self._apply, form, listed))
         return self._to_result()
 
-    def _apply(self, form: Form, listed: QuerySet[Any], keys: list[str]) -> dict[str, Outcome]:
-        found = self.action.apply(self.admin, self.request, form, listed.filter(pk__in=keys))
+    def _apply(
+        self, form: Form, listed: QuerySet[Any], marks: dict[str, str]
+    ) -> dict[str, Outcome]:
+        chosen = listed.filter(pk__in=list(marks))
+        found = self.action.apply(self.admin, self.request, form, chosen, marks)
         outcomes = {str(key): outcome for key, outcome in found}
-        if left_out := [key for key in keys if key not in outcomes]:
+        if left_out := [key for key in marks if key not in outcomes]:
             gone = Outcome("refused", _("It has been deleted, or you can no longer view it."))
             moved = Outcome("refused", _("It has changed, and no longer matches the list."))
             rows = self.admin.get_queryset(self.request).using(listed.db).filter(pk__in=left_out)

@@ -1,7 +1,7 @@
 """Jobs across all machines, with retry and discard."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -61,12 +61,23 @@ class _JobAction(BulkAction):
     def form(self, data: QueryDict | None) -> ReasonForm:
         return ReasonForm(data)
 
+    def marks(self, rows: QuerySet[Any], keys: Sequence[Any]) -> dict[str, str]:
+        """A call keeps its id when it becomes its own compensation."""
+        kinds = rows.filter(pk__in=keys).values_list("pk", "kind")
+        return super().marks(rows, keys) | {str(key): kind for key, kind in kinds}
+
     def apply(
-        self, admin: "JobAdmin", request: HttpRequest, form: ReasonForm, rows: QuerySet[Any]
+        self,
+        admin: "JobAdmin",
+        request: HttpRequest,
+        form: ReasonForm,
+        rows: QuerySet[Any],
+        marks: dict[str, str],
     ) -> Iterator[tuple[Any, Outcome]]:
         jobs = list(rows.order_by("pk"))
         admin.mark_visible(request, jobs)
         for job in jobs:
+            job.kind = marks[str(job.pk)]  # A discard checks this under the job's lock.
             yield job.pk, self._act_on(job, request, form.cleaned_data["reason"])
 
     def _act_on(self, job: Any, request: HttpRequest, reason: str) -> Outcome:

@@ -1,7 +1,7 @@
 """The rows that someone was asked to confirm an action for, and what became of each."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -37,13 +37,14 @@ class Selection:
         self._table = SelectionChunk.objects.using(self._db)
         self._chunks = self._table.filter(selection=self._id).order_by("number")
 
-    def store(self, action: str, chunks: Iterable[Sequence[Any]]) -> None:
+    def store(self, action: str, chunks: Iterable[Mapping[str, str]]) -> None:
+        """A chunk maps keys to marks. A mark stands in for the cause while its row waits."""
         now = clock.estimate(self._db)
         shared = {"selection": self._id, "action": action, "created_at": now, "updated_at": now}
-        made = [
-            SelectionChunk(number=number, outcomes=[[*WAITING, [*map(str, keys)]]], **shared)
-            for number, keys in enumerate(chunks)
-        ]
+        made = []
+        for number, marks in enumerate(chunks):
+            waiting = _grouped({key: Outcome("waiting", mark) for key, mark in marks.items()})
+            made.append(SelectionChunk(number=number, outcomes=waiting, **shared))
         self._table.filter(created_at__lt=now - _KEPT).delete()
         self._table.bulk_create(made, batch_size=50)
 
@@ -70,7 +71,7 @@ class Selection:
         found: dict[Outcome, list[str]] = defaultdict(list)
         for chunk in self._stored:
             for kind, cause, keys in chunk.outcomes:
-                found[Outcome(kind, cause)] += keys
+                found[WAITING if kind == "waiting" else Outcome(kind, cause)] += keys
         return dict(found)
 
     def count(self, *kinds: str) -> int:
@@ -85,14 +86,19 @@ class Selection:
     def was_confirmed_by(self, click: str) -> bool:
         return self._chunks.filter(number=0, click=click).exists()
 
-    def work_through(self, work: Callable[[list[str]], Mapping[str, Outcome]]) -> None:
+    def work_through(self, work: Callable[[dict[str, str]], Mapping[str, Outcome]]) -> None:
         """Each chunk's outcomes are stored at once, so that a request which dies leaves them."""
         for chunk in self._stored:
-            [[_kind, _cause, keys]] = chunk.outcomes
-            outcomes, groups = work(keys), defaultdict(list)
-            for key in keys:
-                groups[outcomes[key]].append(key)
+            marks = {key: mark for _kind, mark, keys in chunk.outcomes for key in keys}
+            outcomes = work(marks)
             self._table.filter(pk=chunk.pk).update(
-                outcomes=[[how.kind, scrub(how.cause), own] for how, own in groups.items()],
+                outcomes=_grouped({key: outcomes[key] for key in marks}),
                 updated_at=clock.estimate(self._db),
             )
+
+
+def _grouped(outcomes: Mapping[str, Outcome]) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for key, outcome in outcomes.items():
+        groups[outcome].append(key)
+    return [[how.kind, scrub(how.cause), keys] for how, keys in groups.items()]

@@ -46,7 +46,12 @@ class SendAction(BulkAction):
         return EventForm(self.bound.machine, self.event, data)
 
     def apply(
-        self, admin: Any, request: HttpRequest, form: EventForm, rows: QuerySet[Any]
+        self,
+        admin: Any,
+        request: HttpRequest,
+        form: EventForm,
+        rows: QuerySet[Any],
+        marks: dict[str, str],
     ) -> Iterator[tuple[Any, Outcome]]:
         send_request = SendRequest(
             self.bound,

@@ -76,6 +76,8 @@ def _act_on(seen: Job, rule: Callable[[JobState, datetime], JobState], cause: Ca
         if not found or found[0].status in Job.FINISHED:
             raise JobRefused(f"The {seen} has already finished.")
         _refuse_if_under_way(job := found[0])
+        if cause.event == DISCARDED and job.kind != seen.kind:
+            raise JobRefused(f"The {seen} has become a compensation. Look again before you decide.")
         writes = row.writes if row else writes
         job_changes.store(writes, job, state := rule(job.state, now))
         if state.phase is Phase.DELETED and ordering.is_first(db, job):

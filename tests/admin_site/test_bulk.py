@@ -227,10 +227,10 @@ def test_work_that_is_cut_off_says_how_far_it_came(admin_client, monkeypatch, la
     *_, last = rows = make("cart", "cart", "cart")
     data, apply = inputs(ask(admin_client, ORDERS, CHECKOUT, rows)), SendAction.apply
 
-    def die_at_the_last(self, admin, request, form, rows):
+    def die_at_the_last(self, admin, request, form, rows, marks):
         if rows.filter(pk=last.pk):
             raise ConnectionError
-        return apply(self, admin, request, form, rows)
+        return apply(self, admin, request, form, rows, marks)
 
     monkeypatch.setattr(SendAction, "apply", die_at_the_last)
     with pytest.raises(ConnectionError):

@@ -6,7 +6,7 @@ from django.contrib import admin
 
 from django_statekit import Invoke, Machine, State, To
 from django_statekit.admin import JobAdmin
-from django_statekit.models import Entry, Job, retry_job
+from django_statekit.models import Entry, Job, JobRefused, discard_job, retry_job
 from django_statekit.retry import Permanent
 from django_statekit.tables import Heartbeat
 
@@ -260,3 +260,33 @@ def test_a_row_is_found_as_it_is_shown_and_show_all_shows_all(admin_client, fail
     for query, label in (({}, "Show all"), ({"q": "x"}, "Show all"), ({"show": "failed"}, "Clear")):
         page = admin_client.get(JOBS + link(admin_client.get(JOBS, query), label))
         assert len(page.context["cl"].result_list) == 2
+
+
+@pytest.fixture
+def failing_charge(shop, trouble, clock):
+    trouble[:] = [TimeoutError("The answer was lost.")]
+    order = shop.objects.create()
+    order.send("pay")
+    clock.advance(0)
+    return order, order.state_machine.jobs().get(kind="invocation", attempts=1)
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_discarding_a_call_spares_the_refund_that_it_has_become(
+    admin_client, failing_charge, everything
+):
+    (order, job), listing = failing_charge, f"{JOBS}?show=all"
+    confirmation = inputs(ask(admin_client, listing, "discard", [job], everything))
+    order.send("cancel")
+    page = admin_client.post(listing, confirmation, follow=True)
+    assert Job.objects.values_list("kind", "status").get() == ("compensation", "pending")
+    assert "1 refused: The job has become a compensation" in said(page)
+    assert "1 job was discarded" in said(act(admin_client, listing, "discard", [job]))
+
+
+def test_so_does_discarding_it_twice_from_code(failing_charge):
+    _order, job = failing_charge
+    discard_job(job)
+    with pytest.raises(JobRefused, match="has become a compensation"):
+        discard_job(job)
+    assert Job.objects.values_list("kind", "status").get() == ("compensation", "pending")
