@@ -72,6 +72,12 @@ class EventForm(ReasonForm):
     def payload_fields(self) -> dict[str, forms.BoundField]:
         return {name or _PAYLOAD: self[_field_name(name)] for name in self.parts}
 
+    @property
+    def secret_fields(self) -> set[str]:
+        """The names of the fields whose values are secrets, or may hold some."""
+        root = payload_schema(self.machine, self.event)
+        return {_field_name(name) for name, part in self.parts.items() if _has_secret(part, root)}
+
     def clean(self) -> None:
         if self.errors or not self.parts:
             return
@@ -129,6 +135,20 @@ def _flatten(part: Schema, root: Schema) -> Schema:
     if "$ref" in inner:
         inner = root["$defs"][inner["$ref"].rpartition("/")[2]] | {"description": ""}
     return inner | part | {"nullable": nullable}
+
+
+def _has_secret(part: Any, root: Schema, followed: tuple[str, ...] = ()) -> bool:
+    if isinstance(part, list):
+        return any(_has_secret(inner, root, followed) for inner in part)
+    if not isinstance(part, dict):
+        return False
+    if part.get("writeOnly") is True or part.get("format") == "password":
+        return True
+    inner = list(part.values())
+    if isinstance(reference := part.get("$ref"), str) and reference not in followed:
+        inner.append(root.get("$defs", {}).get(reference.rpartition("/")[2]))
+        followed += (reference,)
+    return _has_secret(inner, root, followed)
 
 
 def _field(part: Schema) -> forms.Field:

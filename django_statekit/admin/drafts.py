@@ -1,10 +1,10 @@
 """What was typed in the forms of buttons that were not pressed."""
 
-from django import forms
 from django.db.models import Model
 from django.http import HttpRequest, QueryDict
 
 from django_statekit.facade import machines_of
+from django_statekit.forms import EventForm
 
 from .buttons import Button, buttons_of
 from .page_record import inputs_showing
@@ -29,11 +29,13 @@ def _is_typed_in(button: Button, data: QueryDict) -> bool:
 
 
 def keep(request: HttpRequest, buttons: list[Button]) -> None:
-    """For the page that a redirect leads to. Passwords are never shown again, so never stored."""
+    """For the page that a redirect leads to. Secrets stay out of the session."""
     kept = QueryDict(mutable=True)
-    for field in (field for button in buttons for field in button.form()):
-        if not isinstance(field.field.widget, forms.PasswordInput):
-            kept.setlist(field.html_name, request.POST.getlist(field.html_name))
+    for form in (button.form() for button in buttons):
+        secret = form.secret_fields if isinstance(form, EventForm) else ()
+        for field in form:
+            if field.name not in secret:
+                kept.setlist(field.html_name, request.POST.getlist(field.html_name))
     if buttons:
         request.session[_KEPT] = [request.path, kept.urlencode()]
 

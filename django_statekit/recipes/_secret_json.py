@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, SecretStr
+from pydantic import BeforeValidator, SecretStr, WithJsonSchema
 
 from django_statekit.charts.codecs import ANY_PAYLOAD
 
@@ -20,4 +20,4 @@ def from_secret(sealed: Any) -> Any:
     return sealed and ANY_PAYLOAD.load(json.loads(sealed["sealed"].get_secret_value()))
 
 
-SecretJson = Annotated[Any, BeforeValidator(to_secret)]
+SecretJson = Annotated[Any, BeforeValidator(to_secret), WithJsonSchema({"writeOnly": True})]

@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from django_statekit import Event, State, To
+from django_statekit.recipes._secret_json import SecretJson
 from tests.charts.helpers import chart
 
 from .models import Document, Order
@@ -97,3 +98,30 @@ def test_enter_without_a_script_does_not_guess(admin_client, packing, typed):
     assert said(page).startswith("Nothing was saved or sent.")
     assert {name: inputs(page)[name][0] for name in typed} == typed
     assert (state(packing), packing.note) == ("fulfilment.packing", "")
+
+
+class Login(BaseModel):
+    password: SecretStr
+    fallback: "Login | None" = None
+
+
+class Account(BaseModel):
+    logins: list[Login]
+    codes: dict[str, SecretStr]
+    profile: SecretJson
+    tags: list[str]
+
+
+def test_secrets_typed_as_json_are_not_kept(admin_client, mount):
+    machine = chart({"open": State(on={"add": To()})}, events={"add": Event(payload=Account)})
+    order = mount(machine, Order).objects.create()
+    values = {
+        "logins": '[{"password": "hunter2"}]',
+        "codes": '{"door": "hunter2"}',
+        "profile": '"hunter2"',
+        "tags": '["vip"]',
+    }
+    typed = {f"state:add:-payload-{name}": value for name, value in values.items()}
+    admin_client.post(url(order), inputs(admin_client.get(url(order))) | typed)
+    session = str(dict(admin_client.session))
+    assert ("hunter2" in session, "vip" in session) == (False, True)
