@@ -6,7 +6,7 @@ from typing import Any
 from django.contrib.admin import ModelAdmin
 from django.contrib.admin.views.main import ORDER_VAR
 from django.db.models import FloatField, Func, Model
-from django.db.models.functions import Cast, Coalesce
+from django.db.models.functions import Cast, Coalesce, Greatest, NullIf
 from django.http import HttpRequest
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
@@ -16,6 +16,7 @@ from django_statekit.models import Handle
 from django_statekit.models.queryset import entered_at
 
 from . import formatting
+from .states import states_of
 
 _NEVER = 1e12  # seconds since the epoch, for a row that has not started
 
@@ -29,16 +30,24 @@ class _LastEntered(Func):
         "FROM jsonb_each_text(%(expressions)s -> 'entered') AS entered)"
     )
 
+    def __init__(self, bound: BoundMachine) -> None:
+        super().__init__(bound.data_field.name)
+        self.bound = bound
+
     def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
         template = "(SELECT MAX(value) FROM json_each(%(expressions)s, '$.entered'))"
         return self.as_sql(compiler, connection, template=template, **extra)
 
     def as_mysql(self, compiler: Any, connection: Any, **extra: Any) -> Any:
-        template = (
-            "(SELECT MAX(entered.at) FROM "
-            "JSON_TABLE(%(expressions)s, '$.entered.*' COLUMNS (at DOUBLE PATH '$')) AS entered)"
-        )
-        return self.as_sql(compiler, connection, template=template, **extra)
+        # MariaDB 10.5 cannot iterate over JSON, so this asks for each innermost state by name.
+        leaves = (node for node in states_of(self.bound.machine) if not node.children)
+        times = (Coalesce(_entered(self.bound, leaf.path), 0.0) for leaf in leaves)
+        latest = NullIf(Greatest(0.0, *times), 0.0)
+        return compiler.compile(latest.resolve_expression(compiler.query))
+
+
+def _entered(bound: BoundMachine, path: str) -> Cast:
+    return Cast(entered_at(bound, path), FloatField())
 
 
 @dataclass(frozen=True)
@@ -68,9 +77,7 @@ class TimeInState:
 
     @property
     def admin_order_field(self) -> Any:
-        entered: Any = _LastEntered(self.bound.data_field.name)
-        if self.path:
-            entered = Cast(entered_at(self.bound, self.path), FloatField())
+        entered = _entered(self.bound, self.path) if self.path else _LastEntered(self.bound)
         return Coalesce(entered, _NEVER) * -1
 
     def __call__(self, row: Model) -> str | None:
