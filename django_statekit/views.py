@@ -21,6 +21,7 @@ from .logs import log_error
 from .models import Entry, Handle
 from .presentation import may_repeat, may_view, whole_number
 from .rejections import BROKEN_RULE, REJECTIONS, explain, was_applied
+from .stale_pages import has_only_ticked, page_version
 
 __all__ = ["EventView"]
 
@@ -66,7 +67,9 @@ class EventView(
             self.refusal = EventRefused("", "not_permitted")
         is_repeat = self.refusal and may_repeat(self.handle, self.event_name, request.user)
         if (is_repeat or not self.refusal) and form.is_valid():
-            self._send(form)
+            self._send(form, self._posted_version)
+            if self._was_refused_for_ticks():
+                self._send(form, self.handle.version)
         if self.entry:
             return self.form_valid(form)
         if self.refusal and self.refusal.code == "not_permitted" and not self._was_overtaken():
@@ -108,7 +111,7 @@ class EventView(
         text = self.request.POST.get("version")
         if text is None:
             return None
-        return -1 if (version := whole_number(text)) is None else version
+        return -1 if (version := whole_number(text.partition("-")[0])) is None else version
 
     def _may_send(self) -> bool:
         machine, user = self.handle.machine, self.request.user
@@ -119,8 +122,15 @@ class EventView(
         is_stale = self._posted_version not in (None, self.handle.version)
         return is_stale and may_view(self.request.user, type(self.object), self.object)
 
-    def _send(self, form: EventForm) -> None:
-        handle, version = self.handle, self._posted_version
+    def _was_refused_for_ticks(self) -> bool:
+        """Asked after a send, since that fires the overdue timers."""
+        version = self._posted_version
+        if version is None or not self.refusal or self.refusal.code != "version_conflict":
+            return False
+        return has_only_ticked(self.handle, version, self.request.POST["version"])
+
+    def _send(self, form: EventForm, version: int | None) -> None:
+        handle = self.handle
         before, self.refusal = handle.version, None
         try:
             self.entry = handle.send(
@@ -157,14 +167,14 @@ class EventView(
 
     def get_context_data(self, **kwargs: Any) -> dict[str, Any]:
         handle, is_posted = self.handle, self.request.method == "POST"
-        version = self._posted_version
+        version = self.request.POST.get("version")
         # The version only moves on once the user has been told that the row has changed.
         if version is None or (self.refusal and self.refusal.code in _CHANGED):
-            version = handle.version
+            version = page_version(handle)
         ours = {
             "event": handle.machine.events[self.event_name],
             "state": handle.machine.label(handle.value),
-            "version": str(version),
+            "version": version,
             "blocked": self._explain(self.refusal) if self.refusal and not is_posted else "",
             "next": self.get_redirect_url(),
         }

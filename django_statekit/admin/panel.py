@@ -17,12 +17,13 @@ from django_statekit.forms import ReasonForm
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
 from django_statekit.presentation import whole_number
+from django_statekit.stale_pages import has_news
 from django_statekit.tables import Job
 
 from . import force, formatting, states
 from .buttons import Button, buttons_of
 from .pending import PendingList
-from .stale_buttons import Seen, fields_differ, has_news
+from .stale_buttons import Seen, fields_differ
 from .timeline import TimelineStep, Wording, page_parameter, timeline
 
 POLL = "_statekit_poll"
@@ -87,8 +88,8 @@ class Panel:
         """The parts whose keys differ from those that a page holds, by the ids of its elements."""
         keys = {name: held.get(f"{self.id}-{name}", "") for name in (*self.keys, "fields")}
         parts = {name for name, key in self.keys.items() if keys[name] != key}
-        may_differ = "timeline" in parts and keys["fields"]  # empty once the page says so
-        if may_differ and fields_differ(self.admin, self.request, self.handle, keys["fields"]):
+        # This key is empty once the page says so.
+        if keys["fields"] and fields_differ(self.admin, self.request, self.handle, keys["fields"]):
             parts.add("fields")
         # A tick may have changed a field, which the page goes on showing as it was.
         seen = whole_number(keys["seen"])

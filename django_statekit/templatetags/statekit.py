@@ -13,6 +13,7 @@ from django.urls import reverse
 from django_statekit.charts.errors import EventRefused
 from django_statekit.facade import access, machines_on
 from django_statekit.models import Handle
+from django_statekit.stale_pages import page_version
 
 register = template.Library()
 
@@ -46,7 +47,7 @@ def event_buttons(
                     "name": name,
                     "event": bound.machine.events[name],
                     "url": reverse(view, None, None, arguments, _current_app(request), query=query),
-                    "version": str(handle.version),
+                    "version": page_version(handle),
                     "blocked": refusal.reason if refusal else "",
                 }
             )

@@ -186,3 +186,10 @@ def test_an_event_among_the_ticks_makes_it_stale(admin_client, ticking, clock, i
         order.state_machine.history().filter(version=entry.version).delete()
     clock.advance(15)
     assert "has changed" in said(admin_client.post(url(order), data))
+
+
+def test_a_poll_tells_of_another_persons_edit(admin_client):
+    order = Order.objects.create()
+    page = admin_client.get(url(order))
+    Order.objects.update(items=100)
+    assert "older values" in text(poll(admin_client, order, page))

@@ -1,4 +1,5 @@
 import re
+from datetime import timedelta
 from html import unescape
 
 import pytest
@@ -9,7 +10,7 @@ from django.http import HttpResponse
 from django.template import Context, RequestContext, Template
 from django.test import Client
 
-from django_statekit import SYSTEM, Event, Machine
+from django_statekit import SYSTEM, Event, Every, Machine, State, To
 from django_statekit.views import EventView
 from tests.admin_site.pages import inputs, text
 from tests.helpers import events, fresh
@@ -87,6 +88,28 @@ def test_a_stale_page_asks_once_more_even_after_a_typo(claim, root):
     assert "has changed since the page was loaded" in text(page)
     assert root.client.post(url(claim, "change"), inputs(page)).status_code == 302
     assert fresh(claim).amount == 9
+
+
+@pytest.mark.parametrize("has_worker", [True, False])
+@pytest.mark.parametrize(
+    ("tick", "expected"),
+    [
+        (lambda step: None, "closed"),
+        (lambda step: setattr(step.instance, "amount", 9), "review"),
+        (lambda step: step.context.update(price=9), "review"),
+    ],
+)
+def test_a_tick_makes_a_page_stale_only_by_changing_the_row(
+    mount, root, clock, lag, has_worker, tick, expected
+):
+    review = State(on={"close": "closed"}, after={Every(10): To(do=tick)})
+    machine = Machine("m", initial="review", states={"review": review, "closed": State()})
+    claim = mount(machine, Claim, "state").objects.create()
+    data = filled(root, claim, "close")
+    clock.advance(15) if has_worker else lag(timedelta(seconds=15))
+    answers = [root.client.post(url(claim, "close"), data).status_code for _ in "12"]
+    assert fresh(claim).state == expected
+    assert answers == ([302, 302] if expected == "closed" else [200, 200])
 
 
 def test_another_button_of_the_same_page_is_no_double_click(claim, root):
