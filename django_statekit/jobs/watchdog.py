@@ -4,6 +4,8 @@ import time
 from typing import Any
 from uuid import UUID
 
+from django.db import connections
+
 from django_statekit.conf import options
 from django_statekit.db.interrupt import end_transaction
 from django_statekit.logs import log_error, logger
@@ -68,7 +70,11 @@ class Watchdog:
 
     def _rescue(self, connection: Any, machine: str, culprit: UUID | None) -> None:
         try:
-            end_transaction(connection)
+            try:
+                # Once the job is free, any worker that gets to it first will hang on it again.
+                connections[self.desk.db].ensure_connection()
+            finally:
+                end_transaction(connection)
             if culprit:
                 limit = options().STEP_TIMEOUT
                 why = f'Its step took more than STATEKIT["STEP_TIMEOUT"], {limit:g} seconds.'

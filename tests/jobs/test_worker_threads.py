@@ -8,9 +8,11 @@ import time
 
 import pytest
 from asgiref.sync import sync_to_async
+from django.db import connection
 from django.db.models import F
 
 from django_statekit import Invoke, Machine, State, To
+from django_statekit.db.interrupt import end_transaction
 from django_statekit.jobs import event_loop, watchdog
 from django_statekit.jobs.command_worker import run_until_quiet
 from django_statekit.jobs.worker_loops import Duty
@@ -123,3 +125,21 @@ def test_a_step_on_its_last_try_does_not_start_beside_a_slow_one(mount, monkeypa
     run()
 
     assert seen == ["start", "end"] * 2
+
+
+def test_the_watchdog_connects_before_it_frees_a_hung_job(mount, settings, monkeypatch, gate):
+    """The lease is long over, so any worker that came in between would hang on it again."""
+    was_connected = []
+
+    def end(hung):
+        was_connected.append(connection.connection is not None)
+        end_transaction(hung)
+
+    monkeypatch.setattr(watchdog, "end_transaction", end)
+    settings.STATEKIT = {"STEP_TIMEOUT": 1}
+    hang = To("b", do=lambda step: gate.wait(30))
+    mount(Machine("m", initial="a", states={"a": State(after={0: hang}), "b": State()}))
+    Thing.objects.create()
+    run()
+
+    assert (was_connected, Job.objects.get().status) == ([True], "failed")
