@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 
 from django_statekit.charts.errors import Stranded
 from django_statekit.columns import digest
-from django_statekit.facade import BoundMachine, clock, entry_time, write_database
+from django_statekit.facade import BoundMachine, clock, write_database
 from django_statekit.forms import ReasonForm
 from django_statekit.logs import log_error
 from django_statekit.models import Handle
@@ -24,6 +24,7 @@ from . import force, formatting, states
 from .buttons import Button, buttons_of
 from .pending import PendingList
 from .stale_buttons import Seen, fields_differ
+from .time_in_state import TimeInState
 from .timeline import TimelineStep, Wording, page_parameter, timeline
 
 POLL = "_statekit_poll"
@@ -111,11 +112,8 @@ class Panel:
     def seen(self) -> Seen:
         return Seen.of(self.admin, self.request, self.handle)
 
-    def time_in_state(self) -> str:
-        leaves = self.configuration.leaves if self.configuration else ()
-        times = (entry_time(self.bound, self.handle.instance, leaf) for leaf in leaves)
-        since = max(filter(None, times), default=0)
-        return formatting.duration(max(self.now.timestamp() - since, 1)) if since else ""
+    def time_in_state(self) -> str | None:
+        return TimeInState(self.bound, "")(self.handle.instance)
 
     @cached_property
     def diagram(self) -> str:
