@@ -14,7 +14,7 @@ from .configuration import ALWAYS, Configuration, Plan
 from .definition import At, Every, Guard
 from .errors import ChartError, NeverSettles
 from .names import name_problem, plain
-from .nodes import Invocation, Join, Node, Timer, Transition, owner_of
+from .nodes import Chart, Invocation, Join, Node, Timer, Transition, owner_of
 from .snapshot import (
     JOIN_WAITING,
     DeferredEvent,
@@ -38,6 +38,7 @@ class MachineCodecs(Protocol):
     """What a step needs of its machine."""
 
     name: str
+    chart: Chart
     context_codec: ContextCodec
 
     def parse(self, event: str, payload: Any) -> tuple[Any, Any]: ...
