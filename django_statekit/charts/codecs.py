@@ -17,6 +17,7 @@ from .errors import ChartError, Unstorable, suggestion
 from .values import IMMUTABLE, decode, encode
 
 _JSON_SCALARS = frozenset({type(None), bool, int, float, str})
+_IGNORED_KEY = ("extra_forbidden", "unexpected_keyword_argument")  # pydantic's error types
 
 
 def errors_by_field(error: ValidationError) -> dict[str, list[str]]:
@@ -63,6 +64,10 @@ class Codec:
     def load(self, stored: Any) -> Any:
         return decode(stored)
 
+    def reads_all(self, raw: Any) -> bool:
+        """Whether `parse` would ignore none of its keys."""
+        return True
+
     def store_checked(self, value: Any) -> Any:
         """An action may have put anything in a typed field, and what is written must load again."""
         stored = self.store(value)
@@ -93,6 +98,13 @@ class TypedCodec(Codec):
         # pydantic does not check the fields of an instance, so load it again. Otherwise copy it:
         # parts typed Any are still the caller's objects, which an action must not change.
         return (self.load(stored) if value is raw else copy.deepcopy(value)), stored
+
+    def reads_all(self, raw: Any) -> bool:
+        try:
+            self.adapter.validate_python(raw, extra="forbid")
+        except ValidationError as error:
+            return not any(detail["type"] in _IGNORED_KEY for detail in error.errors())
+        return True
 
     def store(self, value: Any) -> Any:
         try:

@@ -122,6 +122,9 @@ class BaseMachine:
             # The cause would put the payload in a traceback.
             raise refusals.invalid_payload(event, error) from None
 
+    def reads_all(self, event: str, payload: Any) -> bool:
+        return self._payloads.get(event, ANY_PAYLOAD).reads_all(payload)
+
     def load_payload(self, event: str, stored: Any) -> Any:
         return self._payloads.get(event, ANY_PAYLOAD).load(stored)
 

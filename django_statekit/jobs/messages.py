@@ -27,17 +27,19 @@ def message_function(sender: BoundMachine, job: Job) -> JobFunction:
     if target is None:
         raise Missing(no_such_machine(address["machine"]))
     # What the sender's code understood and this code does not, a newer worker may.
-    if address.get("is_valid") and not is_valid(
-        target, address["event"], decode(address["payload"])
-    ):
+    event, payload = address["event"], decode(address["payload"])
+    if address.get("is_valid") and not is_valid(target, event, payload):
+        raise Missing(f'The chart of {target.label} cannot take "{event}" as it was sent.')
+    if address.get("reads_all") and not target.machine.reads_all(event, payload):
         raise Missing(
-            f'The chart of {target.label} cannot take "{address["event"]}" as it was sent.'
+            f'The chart of {target.label} would drop a field of "{event}". Finish the deploy, or '
+            "add RenamePayloadField or RemovePayloadField to a migration."
         )
     db, model = address["database"], target.subclass(address["model"])
     is_on_exit = "child_in" in address
 
     def deliver(call: Call) -> None:
-        request = SendRequest(target, address["event"], call.payload, SYSTEM, call.key)
+        request = SendRequest(target, event, call.payload, SYSTEM, call.key)
         key = target.key_from(address["row"])
         with locked(db, target, model, key, missing=Undeliverable) as row:
             if address["run"] not in (None, own_data(target, row.instance).get("run")):

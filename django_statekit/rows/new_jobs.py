@@ -292,6 +292,7 @@ def _addressed(message: Message) -> dict[str, Any]:
         raise TypeError(f"send_to() takes a model instance, not {type(message.row).__name__}.")
     target = machine_of(type(message.row), message.field)
     key = require_saved(target, message.row)
+    valid = is_valid(target, message.event, message.payload)
     return {
         "machine": target.label,
         "model": message.row._meta.label_lower,
@@ -300,5 +301,6 @@ def _addressed(message: Message) -> dict[str, Any]:
         "run": own_data(target, message.row).get("run"),
         "event": message.event,
         "payload": ANY_PAYLOAD.store(message.payload),
-        "is_valid": is_valid(target, message.event, message.payload),
+        "is_valid": valid,
+        "reads_all": valid and target.machine.reads_all(message.event, message.payload),
     }

@@ -92,3 +92,29 @@ def test_children_can_be_renamed_and_removed_under_waiting_parents(shop):
     deploy("boxes", "()", "y\n")
     shop.run(land.format(2))
     assert (shop.states(), shop.jobs()) == (["closed", "open"], [])
+
+
+def noting(name, sent):
+    chart = f"""initial="a", events={{"note": Event(payload=Note)}}, states={{"a": State(on={{
+        "note": To(do=lambda step: print(step.payload.{name})),
+        "tell": To(do=lambda step: step.send_to(Order.objects.first(), "note", {sent!r})),
+    }})}}"""
+    return chart, f"@dataclass\nclass Note:\n    {name}: str = 'lost'"
+
+
+TELL = "Order.objects.create(); Order.objects.create().send('tell')"
+
+
+def test_a_message_waits_rather_than_lose_a_field_of_its_payload(shop):
+    shop.deploy(*noting("text", {"text": "x"}))
+    shop.run(TELL)
+    shop.deploy(*noting("body", {"body": "x"}))
+    assert shop.run("clock.advance(0); print(Job.objects.get().status)") == ["parked"]
+    shop.project.migration("0002_body", 'RenamePayloadField("order", "note", "text", "body")')
+    shop.manage("migrate")
+    assert shop.run("run_due('default')", days=1) == ["x"]
+
+
+def test_a_message_is_delivered_with_a_key_that_its_sender_ignored_too(shop):
+    shop.deploy(*noting("text", {"text": "x", "other": 1}))
+    assert shop.run(f"{TELL}; clock.advance(0)") == ["x"]
