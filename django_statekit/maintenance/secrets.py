@@ -1,8 +1,10 @@
 """Removing the secrets that processes of release 0.1.0 leave in the jobs that they finish."""
 
+from datetime import timedelta
 from typing import Any
 
-from django.db import router, transaction
+from django.db import connections, router, transaction
+from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import Q
 
 from django_statekit.db.querysets import CHUNK, pages
@@ -10,11 +12,27 @@ from django_statekit.lifecycle.phases import JobState
 from django_statekit.lifecycle.redaction import without_secrets
 from django_statekit.tables import Job
 
+_UPGRADE = Job._meta.app_label, "0002_upgrade"
+_LONGEST_DEPLOY = timedelta(days=7)
+
+
+def _is_done(db: str, plan: Any) -> bool:
+    """Whether an earlier `migrate` has cleaned up since the last old worker stopped."""
+    records = MigrationRecorder(connections[db]).applied_migrations()
+    just_applied = {(migration.app_label, migration.name) for migration, _ in plan}
+    return _UPGRADE in records and any(
+        record.applied - records[_UPGRADE].applied > _LONGEST_DEPLOY
+        for key, record in records.items()
+        if key not in just_applied
+    )
+
 
 def remove_secrets_after_migrate(using: str, apps: Any = None, **kwargs: Any) -> None:
-    """After every `migrate`, since old workers may outlive the first. `flush` gives no `apps`."""
+    """More than once, since old workers may outlive the upgrade. `flush` gives no `apps`."""
     is_migrated = apps is not None and "job" in apps.all_models[Job._meta.app_label]
     if not (is_migrated and router.allow_migrate_model(using, Job)):
+        return
+    if _is_done(using, kwargs["plan"]):
         return
     jobs = apps.get_model(Job._meta.label)._base_manager.using(using).order_by("id")
     finished = jobs.filter(status__in=Job.FINISHED)

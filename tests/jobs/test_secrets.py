@@ -5,6 +5,9 @@ from datetime import timedelta
 import pytest
 from django.apps import apps
 from django.core.management.sql import emit_post_migrate_signal
+from django.db.migrations import Migration
+from django.db.migrations.recorder import MigrationRecorder
+from django.utils import timezone
 from pydantic import SecretStr
 
 from django_statekit.models import Entry, Job
@@ -85,3 +88,14 @@ def test_every_migrate_cleans_the_jobs_that_an_earlier_release_finished(charging
         ("no secret", "OSError: card-4242"),
         ({"$secret": "card-4242"}, ""),
     ]
+
+
+@pytest.mark.parametrize("is_in_plan", [True, False])
+def test_migrate_stops_searching_jobs_after_one_that_is_long_past_the_upgrade(charging, is_in_plan):
+    charging(lambda call: None, CARD)
+    Job.objects.update(status="applied", lane="", due_at=None)
+    later = timezone.now() + 30 * DAY
+    MigrationRecorder.Migration.objects.create(app="shop", name="0009_later", applied=later)
+    plan = [(Migration("0009_later", "shop"), False)] if is_in_plan else []
+    emit_post_migrate_signal(0, False, "default", apps=apps, plan=plan)
+    assert (Job.objects.get().data["payload"] == "**********") is is_in_plan
