@@ -365,7 +365,7 @@ class Macrostep(Step):
         """For a timer that has left the chart. If only its field is new, the ticks carry on."""
         ticks = self._own_work().ticks
         state, period = ticks.pop(name), name.rpartition(" since ")[0]
-        for timer in self._machine.chart.timers.values():
+        for timer in self._configuration.chart.timers.values():
             if period and timer.name == f"{period} since {timer.field}":
                 ticks.setdefault(timer.name, state)
 
