@@ -98,8 +98,17 @@ def in_cents(call: Call, proceed: Proceed) -> Any:
     return proceed(replace(call, payload=call.payload * 100))
 
 
+class OneLine(logging.Formatter):
+    """Leaves out tracebacks, which would bury the tour."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return f"        {record.levelname} {record.getMessage()}"
+
+
 def main() -> None:
-    logging.basicConfig(stream=sys.stdout, level="INFO", format="        %(levelname)s %(message)s")
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(OneLine())
+    logging.basicConfig(handlers=[handler], level="INFO")
     skip_small = Skip(lambda call: call.payload < 50, result="waived")
     route = Route(lambda call: "large" if call.payload > 1000 else "small")
 
