@@ -19,7 +19,7 @@ demo: $(VENV)/has-demo $(DRIVERS)
 	@exec $(BIN)/python example_project/demo.py
 
 test: $(VENV)/has-tests $(DRIVERS)
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 	cd example_project && $(BIN)/python -m pytest -q $(ARGS)
 
 lint: $(VENV)/has-tests $(VENV)/has-lint
