@@ -90,7 +90,8 @@ class StateQuerySet(models.QuerySet[M]):
             return super().update(**kwargs)
         mark_for_writing(self)
         db, pk = self.db, self.model._meta.pk
-        columns = [pk.attname, *(bound.model._meta.pk.attname for bound in affected)]
+        own_keys = [bound.model._meta.pk.attname for bound in affected]
+        columns = list(dict.fromkeys([pk.attname, *own_keys]))  # Django 5.2.0 drops repeats.
         with transaction.atomic(using=db):
             select_sql.lock_database(db, self.model)
             found = distinct_values(self.using(db), *columns)
@@ -100,7 +101,7 @@ class StateQuerySet(models.QuerySet[M]):
                 rows = among(self.using(db), pk, [keys[0] for keys in found])  # type: ignore[assignment]
             notify_old_parents(db, left, [keys[0] for keys in found])
             count = super(StateQuerySet, rows).update(**kwargs)
-            for number, bound in enumerate(affected, 1):
+            for bound, number in zip(affected, map(columns.index, own_keys), strict=True):
                 for _ in fit_all(db, bound, self.model, sorted(keys[number] for keys in found)):
                     pass
         self._result_cache = None

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from datetime import timedelta
+from fractions import Fraction
 from inspect import ismethod
 from typing import Any, NoReturn
 
@@ -19,6 +20,13 @@ from .events import PREFIXES, RESERVED, WILDCARDS
 from .implementations import NamedFunction
 from .tree import escape
 from .version4 import VERSION_4_META
+
+
+def _fraction_as_text(value: Any) -> str:
+    """pydantic 2.12 writes a `Fraction` only where its type is declared."""
+    if not isinstance(value, Fraction):
+        raise ValueError(f"Unable to serialize unknown type: {type(value)}")
+    return str(value)
 
 
 class _Names:
@@ -66,7 +74,7 @@ class Writer:
 
     def _json(self, value: Any, what: str) -> Any:
         try:
-            return to_jsonable_python(value, inf_nan_mode="null")
+            return to_jsonable_python(value, inf_nan_mode="null", fallback=_fraction_as_text)
         except ValueError as error:
             self._fail(f"{what} is not made of JSON values ({error}).")
 
