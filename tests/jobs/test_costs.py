@@ -20,6 +20,18 @@ pytestmark = pytest.mark.django_db
 
 
 @contextmanager
+def planned_as_if_large():
+    """Otherwise PostgreSQL's plan depends on when autovacuum last saw the table, often empty."""
+    if connection.vendor != "postgresql":
+        yield
+        return
+    connection.cursor().execute("ANALYZE django_statekit_job")
+    connection.cursor().execute("SET enable_seqscan = off")
+    yield
+    connection.cursor().execute("RESET enable_seqscan")
+
+
+@contextmanager
 def rows_read():
     """A list that gets the number of job rows that were read. SQLite counts its own steps."""
 
@@ -40,9 +52,10 @@ def rows_read():
         yield found
         connection.connection.set_progress_handler(None, 0)
     else:
-        before = total()
-        yield found
-        found.append(total() - before)
+        with planned_as_if_large():
+            before = total()
+            yield found
+            found.append(total() - before)
 
 
 @pytest.fixture
