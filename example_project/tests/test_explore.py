@@ -36,7 +36,7 @@ def test_an_order_keeps_the_one_charge_that_paid_for_it():
         "ship": [{"tracking": "1Z"}],
         "bank_confirmed": [{"amount": "12.50"}, {"amount": "1"}],
     }
-    assert explore(Order.objects.create, books_balance, payloads, runs=50) == NOTHING
+    assert explore(Order.objects.create, books_balance, payloads, runs=200) == NOTHING
 
 
 def test_a_shipment_can_be_delivered():

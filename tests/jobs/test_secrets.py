@@ -95,7 +95,8 @@ def test_migrate_stops_searching_jobs_after_one_that_is_long_past_the_upgrade(ch
     charging(lambda call: None, CARD)
     Job.objects.update(status="applied", lane="", due_at=None)
     later = timezone.now() + 30 * DAY
-    MigrationRecorder.Migration.objects.create(app="shop", name="0009_later", applied=later)
+    row = MigrationRecorder.Migration.objects.create(app="shop", name="0009_later", applied=later)
     plan = [(Migration("0009_later", "shop"), False)] if is_in_plan else []
     emit_post_migrate_signal(0, False, "default", apps=apps, plan=plan)
+    row.delete()  # No flush empties this table.
     assert (Job.objects.get().data["payload"] == "**********") is is_in_plan
